@@ -1,0 +1,60 @@
+"""What it costs to send a group."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import reduce
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from .graph import Gradient
+from .link import Floats, Link
+
+FLAT = "flat"
+"""The route that every process group has: one allreduce over all ranks."""
+
+_REAL_ITEMSIZE = {
+    "float16": 2,
+    "bfloat16": 2,
+    "float32": 4,
+    "float64": 8,
+    "complex64": 4,
+    "complex128": 8,
+}
+
+
+@dataclass(frozen=True)
+class CostModel:
+    links: Mapping[str, Link]
+    """One curve for each route that may be used."""
+    launch_s: float = 0.0
+    """Time that backward loses to each launch."""
+    pack_s_per_byte: float = 0.0
+    """Time that backward loses to scaling and casting."""
+    slowdown: float = 0.0
+    """The share of its speed that compute loses while a collective runs."""
+    wire_dtype: str | None = None
+
+    def __post_init__(self) -> None:
+        if not self.links:
+            raise ValueError("a cost model needs at least one route")
+        if not 0 <= self.slowdown <= 1:
+            raise ValueError(f"slowdown is a share between 0 and 1, not {self.slowdown}")
+        if self.launch_s < 0 or self.pack_s_per_byte < 0:
+            raise ValueError("launch_s and pack_s_per_byte cannot be negative")
+
+    def wire_bytes(self, gradient: Gradient) -> float:
+        if gradient.sparse:
+            return 0.0  # unknown until it exists, and the same under every plan
+        if self.wire_dtype is None or gradient.dtype not in _REAL_ITEMSIZE:
+            return gradient.size_bytes
+        share = _REAL_ITEMSIZE[self.wire_dtype] / _REAL_ITEMSIZE[gradient.dtype]
+        return gradient.size_bytes * min(1.0, share)
+
+    def route(self, wire_bytes: float) -> str:
+        """The fastest route for a group of this size."""
+        return min(self.links, key=lambda route: float(self.links[route].time_s(wire_bytes)))
+
+    def transfer_s(self, wire_bytes: ArrayLike) -> Floats:
+        """The time by the fastest route."""
+        return reduce(np.minimum, (link.time_s(wire_bytes) for link in self.links.values()))

@@ -1,0 +1,32 @@
+"""Finding how much communication slows compute down, from steps with and without it."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from .cost import CostModel
+from .graph import BackwardGraph, Layout
+from .simulator import simulate
+
+# At 1, overlap would be worth nothing, and an overestimate would make the planner give it up.
+_CANDIDATES = np.linspace(0.0, 0.9, 46)
+_PRIOR_SPREAD = 0.1
+
+
+def fit_slowdown(
+    graph: BackwardGraph, cost: CostModel, layout: Layout, delay_s: float, error_s: float
+) -> CostModel:
+    """``cost`` with the likeliest slow-down, given that ``layout`` delayed backward by ``delay_s``.
+
+    ``cost.slowdown`` is the prior. It prevails where the steps are too noisy, or overlap too
+    little, to say.
+    """
+
+    def misfit(slowdown: float) -> float:
+        timeline = simulate(graph, replace(cost, slowdown=slowdown), layout)
+        miss_s = timeline.transfers[-1].launch_s - graph.backward_s - delay_s
+        return (miss_s / max(error_s, 1e-9)) ** 2 + (
+            (slowdown - cost.slowdown) / _PRIOR_SPREAD
+        ) ** 2
+
+    return replace(cost, slowdown=min(_CANDIDATES.tolist(), key=misfit))
