@@ -1,0 +1,24 @@
+"""Planned gradient fusion for DistributedDataParallel."""
+
+from . import kernels
+from .config import Config, ConfigError
+from .ddp import FusedDDP, attach
+from .planning import ByIndex, BySize, EqualCompute, Group, Optimal, Plan, PlanError, TailBudget
+from .runtime import Fusion
+
+__all__ = [
+    "ByIndex",
+    "BySize",
+    "Config",
+    "ConfigError",
+    "EqualCompute",
+    "FusedDDP",
+    "Fusion",
+    "Group",
+    "Optimal",
+    "Plan",
+    "PlanError",
+    "TailBudget",
+    "attach",
+    "kernels",
+]

@@ -1,0 +1,60 @@
+"""What the user may choose."""
+
+import os
+from dataclasses import dataclass
+
+import torch
+
+from .planning import FLAT, PLANNERS, Plan, Planner
+
+_WIRE_DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+_ROUTES = ("auto", FLAT)
+
+
+class ConfigError(ValueError):
+    """A Config is invalid, or differs between ranks."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Config:
+    """Settings for ``FusedDDP`` and ``attach``. Every rank must pass the same ones."""
+
+    planner: str | Planner = "optimal"
+    """A name or a planner object. Only the default one goes on trial against DDP's layout."""
+    plan: str | os.PathLike[str] | Plan | None = None
+    """A saved plan, to run as it is, with no measuring."""
+    wire_dtype: torch.dtype | None = None
+    """Send wider gradients in this dtype. Lossy."""
+    route: str = "auto"
+    """``"auto"`` lets the planner choose for each group; a route's name forces it."""
+    bucket_views: bool = True
+    """Let each ``.grad`` live in its bucket for as long as nothing else refers to it."""
+
+    def __post_init__(self) -> None:
+        self._require(
+            "planner",
+            isinstance(self.planner, Planner) or self.planner in tuple(PLANNERS),
+            f"one of {', '.join(map(repr, PLANNERS))}, or an object such as arfuse.ByIndex([3, 9])",
+        )
+        self._require(
+            "plan", isinstance(self.plan, str | os.PathLike | Plan | None), "a path or a Plan"
+        )
+        self._require(
+            "wire_dtype",
+            self.wire_dtype in (None, *_WIRE_DTYPES),
+            f"None or one of {', '.join(map(str, _WIRE_DTYPES))}",
+        )
+        self._require("route", self.route in _ROUTES, f"one of {', '.join(map(repr, _ROUTES))}")
+        self._require("bucket_views", isinstance(self.bucket_views, bool), "True or False")
+        if self.plan is not None and self.planner_object != PLANNERS["optimal"]:
+            raise ConfigError(
+                "Config: a saved plan runs as it is, so give plan or planner, not both"
+            )
+
+    @property
+    def planner_object(self) -> Planner:
+        return PLANNERS[self.planner] if isinstance(self.planner, str) else self.planner
+
+    def _require(self, field: str, valid: bool, rule: str) -> None:
+        if not valid:
+            raise ConfigError(f"Config: {field} must be {rule}, not {getattr(self, field)!r}")

@@ -1,0 +1,134 @@
+"""FusedDDP and attach: the two ways in. The state lives in ``model.fusion``."""
+
+import functools
+import inspect
+from dataclasses import replace
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch.distributed.algorithms.join import JoinHook
+from torch.nn.parallel import DistributedDataParallel
+
+from .compat import InterceptedDDP, not_compiled, uncompiled
+from .config import Config
+from .runtime import Fusion
+
+
+class FusedDDP(InterceptedDDP):
+    """``DistributedDataParallel`` on a planned fusion of its gradients.
+
+    Takes DDP's arguments, plus ``config``. Construct it on every rank, as you would DDP.
+    """
+
+    fusion: Fusion
+
+    def __init__(
+        self, module: torch.nn.Module, *args: Any, config: Config | None = None, **kwargs: Any
+    ) -> None:
+        _require_process_group(kwargs.get("process_group"))
+        super().__init__(module, *args, **kwargs)
+        given = inspect.signature(DistributedDataParallel).bind(module, *args, **kwargs).arguments
+        if config is None:
+            config = Config()
+        if isinstance(config, Config) and not given.get("gradient_as_bucket_view", True):
+            config = replace(config, bucket_views=False)
+        self.fusion = Fusion(self, config)
+
+    @property
+    def _live_fusion(self) -> Fusion | None:
+        """None while DDP is being built, in a copy, and once the model is stock DDP again."""
+        fusion: Fusion | None = self.__dict__.get("fusion")
+        return fusion if fusion is not None and fusion.active else None
+
+    @not_compiled
+    def _before_forward(self) -> None:
+        if fusion := self._live_fusion:
+            fusion.before_forward()
+
+    @not_compiled
+    def _before_module(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        if fusion := self._live_fusion:
+            fusion.before_module(args, kwargs)
+
+    @not_compiled
+    def _after_module(self) -> None:
+        if fusion := self._live_fusion:
+            fusion.after_module()
+
+    def _before_new_group(self) -> None:
+        if fusion := self._live_fusion:
+            fusion.close()
+
+    def join_hook(self, **kwargs: Any) -> JoinHook:
+        return _JoinHook(super().join_hook(**kwargs), self)
+
+    def register_comm_hook(self, state: object, hook: Any) -> None:
+        if self._live_fusion:
+            raise RuntimeError(
+                "DDP takes one comm hook, and torch_arfuse is using it. For fp16 or bf16 "
+                "compression pass Config(wire_dtype=...); for any other hook, first call "
+                "model.fusion.close()."
+            )
+        super().register_comm_hook(state, hook)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy trains as stock DDP: planning takes all ranks, and copying may take just one."""
+        state: dict[str, Any] = super().__getstate__()
+        state.pop("fusion", None)
+        return state
+
+
+def attach(model: DistributedDataParallel, config: Config | None = None) -> Fusion:
+    """Make an existing DDP a ``FusedDDP``, in place. Call it on every rank."""
+    ddp = uncompiled(model)
+    if not isinstance(ddp, DistributedDataParallel):
+        raise TypeError(
+            f"attach needs a DistributedDataParallel, not a {type(ddp).__name__}. "
+            "Wrap a plain module with arfuse.FusedDDP(module)."
+        )
+    _require_process_group(None)
+    if isinstance(ddp, FusedDDP) and ddp._live_fusion:
+        raise RuntimeError("this model is already fused; to change that, call model.fusion.close()")
+    fusion = Fusion(ddp, Config() if config is None else config)
+    ddp.__class__ = _fused_class(type(ddp))
+    ddp.fusion = fusion  # type: ignore[assignment]
+    return fusion
+
+
+@functools.cache
+def _fused_class(original: type[DistributedDataParallel]) -> type[DistributedDataParallel]:
+    if original is DistributedDataParallel:
+        return FusedDDP
+    if issubclass(original, FusedDDP):
+        return original
+
+    def reduce(self: FusedDDP, protocol: int) -> tuple[Any, ...]:
+        # Pickle could not find this class by name.
+        return object.__new__, (original,), self.__getstate__()
+
+    return type(f"Fused{original.__name__}", (FusedDDP, original), {"__reduce_ex__": reduce})
+
+
+def _require_process_group(group: object) -> None:
+    if group is None and not dist.is_initialized():
+        raise RuntimeError(
+            "torch_arfuse needs a process group: launch with torchrun, and call "
+            "torch.distributed.init_process_group() before wrapping the model"
+        )
+
+
+class _JoinHook(JoinHook):
+    """Keeps a rank that has run out of inputs in step with the planning of the others."""
+
+    def __init__(self, stock: JoinHook, model: FusedDDP) -> None:
+        self._stock = stock
+        self._model = model
+
+    def main_hook(self) -> None:
+        self._stock.main_hook()
+        if fusion := self._model._live_fusion:
+            fusion.after_backward()
+
+    def post_hook(self, is_last_joiner: bool) -> None:
+        self._stock.post_hook(is_last_joiner)

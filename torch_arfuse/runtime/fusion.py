@@ -1,0 +1,190 @@
+"""``model.fusion``: the life cycle of one model's fusion."""
+
+import enum
+import logging
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.nn.parallel import DistributedDataParallel
+
+from .. import kernels
+from ..compat import DdpInternals
+from ..config import Config
+from ..planning import BackwardGraph, CostModel, Plan
+from ..trace import Clock, Recorder, describe
+from .handshake import agree
+from .log import announce
+from .peers import Peers
+from .probe import probe
+from .reduction import Reduction
+from .routes import available_routes
+from .trial import Trial
+from .warmup import Steps, Warmup
+
+
+class State(enum.Enum):
+    PLANNING = enum.auto()
+    SETTLED = enum.auto()
+    STOCK = enum.auto()
+    """The model is plain DDP: it was closed, or uses a feature that rules fusion out."""
+
+
+class Fusion:
+    """Made by ``FusedDDP`` and ``attach``, on every rank at once."""
+
+    def __init__(self, ddp: DistributedDataParallel, config: Config) -> None:
+        self.config = config
+        self.plan: Plan | None = None
+        """None until settled. The same on every rank."""
+        self.graph: BackwardGraph | None = None
+        self.cost: CostModel | None = None
+        """On rank 0, the graph and the cost model that the plan was made from."""
+        self.trial: Trial | None = None
+
+        self._state = State.STOCK
+        self._warmup: Warmup | None = None
+        self._awaiting_backward = False
+        self._device = ddp.device
+        self._internals = internals = DdpInternals(ddp)
+        peers = Peers(ddp.process_group, ddp.device)
+        self._rank = peers.rank
+        routes = available_routes(peers.group)
+        gradients = list(map(describe, internals.names, internals.parameters, internals.sparse))
+        agreed = agree(peers, internals, config, gradients, routes)
+        if agreed.obstacle:
+            self._stand_aside(agreed.obstacle)
+            return
+        if config.route != "auto":
+            routes = {config.route: routes[config.route]}
+
+        probed = None
+        if agreed.saved_plan is None and not agreed.deterministic:
+            probed = probe(peers, routes, sum(g.size_bytes for g in gradients), config.wire_dtype)
+        self._state = State.PLANNING
+        self._reduction = Reduction(internals, peers, routes, config, _weakly(self.after_backward))
+        self._reduction.recorder = recorder = Recorder(
+            dict(zip(internals.names, internals.parameters, strict=True)), Clock(ddp.device)
+        )
+        # The parameters may outlive their wrapper.
+        self._stop_watching = weakref.finalize(ddp, recorder.watch_gradients, False)
+        if agreed.saved_plan is None:
+            self._warmup = Warmup(peers, self._reduction, recorder, config, gradients)
+            self._steps = self._warmup.run(probed)
+        else:
+            self._steps = _saved(agreed.saved_plan, wait=agreed.has_run)
+        self._resume(None)
+
+    @property
+    def settled(self) -> bool:
+        """Whether planning is over. The same on every rank."""
+        return self._state is not State.PLANNING
+
+    @property
+    def active(self) -> bool:
+        """False if the model is running as stock DDP."""
+        return self._state is not State.STOCK
+
+    @property
+    def kernels(self) -> kernels.Backend:
+        """Whether the compiled extension or torch operations scale this model's gradients."""
+        return kernels.backend(self._device)
+
+    def report(self) -> None:
+        """Print the plan and how this rank runs it. Local."""
+        print(self.plan or "not settled" if self.active or self.plan else "closed")
+        if self.active:
+            place = "bucket views" if self._reduction.gradients_are_views else "copies"
+            print(f"kernels: {self.kernels}; gradients: {place}")
+
+    def close(self) -> None:
+        """Make the model stock DDP again. Call it on every rank at the same step, or not at all."""
+        if not self.active:
+            return
+        self._end_warmup()
+        self._state = State.STOCK
+        del self._reduction
+        if self._internals.ddp is not None:
+            self._internals.restore_stock_reducer()
+            self._internals.resume_step(self._awaiting_backward)
+
+    def before_forward(self) -> None:
+        if not torch.is_grad_enabled():
+            return
+        if obstacle := self._internals.late_obstacle():
+            self.close()
+            self._stand_aside(obstacle)
+        elif self._reduction.guard_views():
+            self._internals.resume_step(self._awaiting_backward and not self._synchronising)
+
+    def before_module(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        if self._warmup and self._synchronising:
+            if self._device.type == "cuda" and torch.cuda.is_current_stream_capturing():
+                raise RuntimeError(
+                    "a CUDA graph would outlive the buckets that planning replaces: run steps "
+                    "until model.fusion.settled before capturing, or pass Config(plan=...)"
+                )
+            self._warmup.take_inputs(args, kwargs)
+
+    def after_module(self) -> None:
+        if not self._synchronising:
+            return
+        self._awaiting_backward = True
+        if self._warmup:
+            self._warmup.trace(self._internals.ddp.module)
+        if recorder := self._reduction.recorder:
+            recorder.mark_forward_end()
+
+    def after_backward(self) -> None:
+        if not self._reduction.take_step():
+            return
+        self._awaiting_backward = False
+        if recorder := self._reduction.recorder:
+            self._resume(recorder.end_step())
+            recorder.begin_step()  # only now, so that our own work is in no step's time
+
+    @property
+    def _synchronising(self) -> bool:
+        return torch.is_grad_enabled() and bool(self._internals.ddp.require_backward_grad_sync)
+
+    def _resume(self, step: Any) -> None:
+        try:
+            self._steps.send(step)
+        except StopIteration as finished:
+            self.plan = plan = finished.value
+            self._end_warmup()
+            self._reduction.use(plan.layout, plan.routes)
+            self._state = State.SETTLED
+            if self._rank == 0:
+                announce(logging.INFO, f"{plan.summary()}; kernels: {self.kernels}")
+
+    def _end_warmup(self) -> None:
+        if warmup := self._warmup:
+            self.graph, self.cost, self.trial = warmup.graph, warmup.cost, warmup.trial
+        self._steps.close()
+        self._stop_watching()
+        self._warmup = self._reduction.recorder = None
+
+    def _stand_aside(self, obstacle: str) -> None:
+        note = f"running as stock DDP, with no setting of Config in force, because {obstacle}"
+        self.plan = Plan((), {}, "ddp", notes=(note,))
+        if self._rank == 0:
+            announce(logging.WARNING, note)
+
+
+def _saved(plan: Plan, wait: bool) -> Steps[Plan]:
+    if wait:  # the DDP that we attached to may be in the middle of a step
+        yield
+    return plan
+
+
+def _weakly(method: Callable[[], None]) -> Callable[[], None]:
+    """The reducer holds its hook where the garbage collector cannot see a cycle."""
+    reference = weakref.WeakMethod(method)
+
+    def call() -> None:
+        if (alive := reference()) is not None:
+            alive()
+
+    return call

@@ -1,0 +1,100 @@
+"""Checking the Config on every rank at once, so that all raise the same error or none does."""
+
+import hashlib
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, fields
+from typing import Any
+
+import torch
+
+from ..compat import DdpInternals
+from ..config import Config, ConfigError
+from ..planning import Gradient, Plan, PlanError
+from .peers import Peers
+
+_ERRORS = {kind.__name__: kind for kind in (ConfigError, PlanError)}
+
+
+@dataclass(frozen=True)
+class Agreement:
+    """The same on every rank."""
+
+    saved_plan: Plan | None
+    obstacle: str
+    """Why the model must stay stock DDP; empty if nothing does."""
+    deterministic: bool
+    has_run: bool
+
+
+def agree(
+    peers: Peers,
+    internals: DdpInternals,
+    config: object,
+    gradients: Sequence[Gradient],
+    routes: Collection[str],
+) -> Agreement:
+    plan = None
+    mine: dict[str, Any]
+    try:
+        if not isinstance(config, Config):
+            raise ConfigError(f"config must be an arfuse.Config, not {config!r:.80}")
+        if internals.has_comm_hook:
+            raise ConfigError(
+                "this DDP already has a comm hook, and takes only one. Leave that hook out; for "
+                "fp16 or bf16 compression pass Config(wire_dtype=...)."
+            )
+        config.planner_object.check(len(gradients))
+        plan = _saved_plan(config, gradients, routes)
+        mine = {
+            "settings": _settings(config, plan),
+            "obstacle": internals.fixed_obstacle(),
+            "deterministic": torch.are_deterministic_algorithms_enabled(),
+            "has_run": internals.has_run,
+        }
+    except ValueError as error:
+        mine = {"error": str(error), "kind": type(error).__name__}
+
+    everyone = peers.gather(mine)
+    if failed := [rank for rank, theirs in enumerate(everyone) if "error" in theirs]:
+        first = everyone[failed[0]]
+        where = "" if len(failed) == peers.size else f"on rank {failed[0]}: "
+        raise _ERRORS.get(first["kind"], ConfigError)(where + first["error"])
+    for rank, theirs in enumerate(everyone):
+        for name, value in everyone[0]["settings"].items():
+            if theirs["settings"][name] != value:
+                raise ConfigError(
+                    f"every rank must pass the same Config, but {name} is {value} on rank 0 "
+                    f"and {theirs['settings'][name]} on rank {rank}"
+                )
+    return Agreement(
+        saved_plan=plan,
+        obstacle=max(theirs["obstacle"] for theirs in everyone),
+        deterministic=any(theirs["deterministic"] for theirs in everyone),
+        has_run=any(theirs["has_run"] for theirs in everyone),
+    )
+
+
+def _saved_plan(
+    config: Config, gradients: Sequence[Gradient], routes: Collection[str]
+) -> Plan | None:
+    if config.plan is None:
+        return None
+    plan = config.plan if isinstance(config.plan, Plan) else Plan.load(config.plan)
+    plan.check_model(gradients)
+    for index, group in enumerate(plan.groups):
+        if group.route not in routes:
+            raise PlanError(
+                f"group {index} of the plan takes the route {group.route!r}, but the routes here "
+                f"are {', '.join(map(repr, routes))}"
+            )
+    return plan
+
+
+def _settings(config: Config, plan: Plan | None) -> dict[str, str]:
+    """Paths may differ between hosts, so a plan is compared by its groups."""
+    settings = {field.name: repr(getattr(config, field.name)) for field in fields(config)}
+    settings["planner"] = repr(config.planner_object)
+    if plan is not None:
+        digest = hashlib.sha256(repr(plan.groups).encode()).hexdigest()[:12]
+        settings["plan"] = f"one of {len(plan.groups)} group(s) with checksum {digest}"
+    return settings

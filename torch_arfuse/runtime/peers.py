@@ -1,0 +1,51 @@
+"""Small control messages between the ranks. Each call is a collective, and waits for it."""
+
+import json
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+
+class Peers:
+    """Sends tensors on the model's own device, whichever device is current."""
+
+    def __init__(self, group: dist.ProcessGroup, device: torch.device) -> None:
+        self.group = group
+        self.device = device
+        self.rank = group.rank()
+        self.size = group.size()
+
+    def max(self, values: Sequence[float]) -> list[float]:
+        return self._reduce(values, dist.ReduceOp.MAX)
+
+    def count(self, counted: bool) -> int:
+        return int(self._reduce([counted], dist.ReduceOp.SUM)[0])
+
+    def broadcast(self, value: Any) -> Any:
+        """Rank 0's value, as JSON carries it."""
+        message = self._encode(value if self.rank == 0 else None)
+        dist.broadcast(message, group=self.group, group_src=0)
+        return self._decode(message)
+
+    def gather(self, value: Any) -> list[Any]:
+        """Every rank's value, as JSON carries it."""
+        message = self._encode(value)
+        messages = [torch.empty_like(message) for _ in range(self.size)]
+        dist.all_gather(messages, message, group=self.group)
+        return [self._decode(message) for message in messages]
+
+    def _reduce(self, values: Sequence[float], op: Any) -> list[float]:
+        tensor = torch.tensor(values, dtype=torch.float64, device=self.device)
+        dist.all_reduce(tensor, op, group=self.group)
+        return tensor.tolist()
+
+    def _encode(self, value: Any) -> torch.Tensor:
+        text = json.dumps(value).encode()
+        padded = text.ljust(int(self.max([len(text)])[0]))
+        return torch.frombuffer(bytearray(padded), dtype=torch.uint8).to(self.device)
+
+    @staticmethod
+    def _decode(message: torch.Tensor) -> Any:
+        return json.loads(message.cpu().numpy().tobytes())

@@ -1,0 +1,108 @@
+"""Timing the real process group. Every decision uses times that all ranks have agreed on."""
+
+import time
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from statistics import median
+
+import torch
+from torch import Tensor
+
+from .. import kernels
+from ..planning import FLAT, CostModel, Link
+from ..planning.unmeasured import assumed_cost
+from ..trace import Clock, dtype_name
+from .peers import Peers
+from .routes import Route
+
+_BUDGET_S = 2.0  # for all routes together
+_ROUND_S = 0.06
+_ROUNDS = 3
+_MAX_BURST = 8
+_SMALLEST_BYTES = 1024
+_GROWTH = 4
+_LARGEST_BYTES = {"cpu": 32 * 2**20, "cuda": 256 * 2**20}
+
+
+@dataclass(frozen=True)
+class _Sample:
+    """The times of one message."""
+
+    size_bytes: int
+    transfer_s: float
+    launch_s: float
+    cpu_s: float
+
+
+def probe(
+    peers: Peers, routes: Mapping[str, Route], gradient_bytes: int, wire_dtype: torch.dtype | None
+) -> CostModel:
+    """Measure the cost model. Its slow-down is a first guess, for real steps to correct."""
+    size_bytes = max(_SMALLEST_BYTES, min(gradient_bytes, _LARGEST_BYTES[peers.device.type]))
+    buffer = torch.zeros(size_bytes // 4, dtype=torch.float32, device=peers.device)
+    samples = {
+        name: _sweep(peers, route, buffer, _BUDGET_S / len(routes))
+        for name, route in routes.items()
+    }
+    links = {
+        name: Link.fitted([s.size_bytes for s in curve], [s.transfer_s for s in curve])
+        for name, curve in samples.items()
+    }
+    flat = samples[FLAT]
+    if peers.device.type == "cpu":  # the transport and backward draw on the same processors
+        launch_s = median(sample.cpu_s for sample in flat[:3])
+        slowdown = min(1.0, flat[-1].cpu_s / flat[-1].transfer_s)
+    else:
+        launch_s = median(sample.launch_s for sample in flat)
+        slowdown = assumed_cost(peers.device.type, None).slowdown
+    (pack_s_per_byte,) = peers.max([_time_pack(peers, buffer, wire_dtype)])
+    wire_name = None if wire_dtype is None else dtype_name(wire_dtype)
+    return CostModel(links, launch_s, pack_s_per_byte, slowdown, wire_name)
+
+
+def _sweep(peers: Peers, route: Route, buffer: Tensor, budget_s: float) -> list[_Sample]:
+    """Time ever larger messages, until the buffer or the budget runs out."""
+    _time_burst(peers, route, [buffer[:1]])  # connections are made on first use
+    expected_s = _time_burst(peers, route, [buffer[:1]]).transfer_s
+    samples: list[_Sample] = []
+    size_bytes = _SMALLEST_BYTES
+    while True:
+        burst = max(1, min(_MAX_BURST, buffer.nbytes // size_bytes, int(_ROUND_S / expected_s)))
+        messages = buffer[: burst * size_bytes // 4].chunk(burst)
+        rounds: list[_Sample] = []
+        while not rounds or (len(rounds) < _ROUNDS and rounds[-1].transfer_s * burst < budget_s):
+            rounds.append(_time_burst(peers, route, messages))
+            budget_s -= rounds[-1].transfer_s * burst
+        samples.append(sorted(rounds, key=lambda s: s.transfer_s)[(len(rounds) - 1) // 2])
+        next_bytes = min(size_bytes * _GROWTH, buffer.nbytes)
+        expected_s = samples[-1].transfer_s * next_bytes / size_bytes
+        if next_bytes == size_bytes or expected_s * _ROUNDS > budget_s:
+            return samples
+        size_bytes = next_bytes
+
+
+def _time_burst(peers: Peers, route: Route, messages: Sequence[Tensor]) -> _Sample:
+    """Back to back, as groups go when the link is what limits the step."""
+    clock = Clock(peers.device)
+    start, host_start_s, cpu_start_s = clock.mark(), time.perf_counter(), time.process_time()
+    in_flight = [route.launch(message) for message in messages]
+    launch_s = time.perf_counter() - host_start_s
+    for transfer in in_flight:
+        transfer.wait()
+    transfer_s = max(1e-7, clock.between_s(start, clock.mark()))
+    times_s = peers.max([transfer_s, launch_s, time.process_time() - cpu_start_s])
+    return _Sample(messages[0].nbytes, *(time_s / len(messages) for time_s in times_s))
+
+
+def _time_pack(peers: Peers, buffer: Tensor, wire_dtype: torch.dtype | None) -> float:
+    clock = Clock(peers.device)
+    wire = None if wire_dtype is None else torch.zeros_like(buffer, dtype=wire_dtype)
+    rounds_s = []
+    for _ in range(_ROUNDS):
+        start = clock.mark()
+        if wire is None:
+            kernels.scale_(buffer, 1 / peers.size)
+        else:
+            kernels.scale_cast(buffer, kernels.scale_cast(wire, buffer, 1 / peers.size))
+        rounds_s.append(clock.between_s(start, clock.mark()))
+    return median(rounds_s) / buffer.nbytes

@@ -1,0 +1,126 @@
+"""The buckets that a DDP has right now, and the hook on them."""
+
+from collections.abc import Callable, Mapping, Sequence
+
+import torch.distributed as dist
+from torch import Tensor
+from torch.futures import Future
+
+from .. import compat
+from ..compat import Buckets, DdpInternals
+from ..config import Config
+from ..planning import Layout
+from ..trace import Recorder
+from .hook import GroupHook
+from .log import logger
+from .peers import Peers
+from .routes import Route
+from .views import BucketViews, any_gradient_held, gradients_defined
+
+
+class Reduction:
+    """Starts on DDP's own reducer. Changing buckets is local; all ranks must do it at one step."""
+
+    def __init__(
+        self,
+        internals: DdpInternals,
+        peers: Peers,
+        routes: Mapping[str, Route],
+        config: Config,
+        after_backward: Callable[[], None],
+    ) -> None:
+        self._internals = internals
+        self._peers = peers
+        self._after_backward = after_backward
+        self._index = {name: index for index, name in enumerate(internals.names)}
+        self._index_of_id = {id(p): index for index, p in enumerate(internals.parameters)}
+        self._dense = [
+            p for p, s in zip(internals.parameters, internals.sparse, strict=True) if not s
+        ]
+        self._asked_for_views: bool = internals.ddp.gradient_as_bucket_view
+        self._guarded_views = config.bucket_views and not self._asked_for_views
+        self._views: BucketViews | None = None
+        self._buckets: Buckets | None = None
+        """None on DDP's own reducer."""
+        self._read_back: Buckets = []
+        self._factor = 1.0
+        self._sent = False
+        self.hook = GroupHook(routes, config.wire_dtype)
+        self.recorder: Recorder | None = None
+        internals.register(self._on_bucket)
+
+    @property
+    def gradients_are_views(self) -> bool:
+        return self._asked_for_views or self._views is not None
+
+    def ddp_layout(self) -> Layout:
+        """The layout that DDP would keep. Ask after the first backward, then call ``use``."""
+        buckets = self._internals.rebuilt_buckets() or self._read_back
+        return tuple(tuple(self._internals.names[index] for index in bucket) for bucket in buckets)
+
+    def use(self, layout: Layout, routes: Sequence[str] = ()) -> None:
+        """Make DDP's buckets these groups."""
+        buckets = [[self._index[name] for name in names] for names in layout]
+        if buckets != self._buckets:
+            if self._views.held() if self._views else any_gradient_held(self._watched()):
+                self._stop_using_views()
+            self._install(buckets)
+        self.hook.use(routes)
+
+    def guard_views(self) -> bool:
+        """Go over to copies if something holds a gradient. True if that replaced the reducer."""
+        if self._buckets is None or self._views is None or not self._views.held():
+            return False
+        self._stop_using_views()
+        self._install(self._buckets)
+        return True
+
+    def take_step(self) -> bool:
+        """Whether the buckets were sent since the last call."""
+        sent, self._sent = self._sent, False
+        if sent and self._views:
+            self._views.after_backward()
+        return sent
+
+    def _watched(self) -> list[Tensor]:
+        return self._dense if self._guarded_views else []
+
+    def _stop_using_views(self) -> None:
+        self._guarded_views = False
+        logger.debug("rank %d: a gradient is held elsewhere, so using copies", self._peers.rank)
+
+    def _install(self, buckets: Buckets) -> None:
+        internals = self._internals
+        self._views = None  # so that each old bucket is freed as soon as its gradients have moved
+        self._buckets, self._read_back = buckets, []
+        with gradients_defined(self._watched()):
+            views = self._guarded_views or self._asked_for_views
+            internals.set_buckets(buckets, views, self._on_bucket)
+            if self._guarded_views:
+                self._views = BucketViews(internals.parameters, internals.sparse, buckets)
+
+    def _on_bucket(self, bucket: dist.GradBucket) -> Future[Tensor]:
+        index = bucket.index()
+        if index == len(self._read_back):
+            self._check(bucket)
+        if index == 0:
+            self._factor = 1 / self._divisor()
+        if self._views and compat.in_backward():
+            self._views.bring_home(index, bucket.buffer())
+        if bucket.is_last():
+            self._sent = True
+            if self.recorder:
+                self.recorder.mark_compute_end()
+        return self.hook.send(bucket, self._factor, self._after_backward)
+
+    def _divisor(self) -> int:
+        if self._internals.divides_by_active_ranks:  # DDP knows the count, but tells no hook
+            return self._peers.count(compat.in_backward())
+        return self._peers.size
+
+    def _check(self, bucket: dist.GradBucket) -> None:
+        """Read each bucket back on its first use."""
+        found = [self._index_of_id[id(parameter)] for parameter in bucket.parameters()]
+        self._read_back.append(found)
+        if self._buckets is not None and found != self._buckets[bucket.index()]:
+            raise RuntimeError(f"DDP's bucket {bucket.index()} is not the group that was planned")

@@ -1,0 +1,75 @@
+"""Turning every rank's recorded steps into one set of times. Each function is a collective."""
+
+import math
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, replace
+from statistics import median
+
+from ..planning import BackwardGraph
+from ..trace import Clock, Step, with_unused
+from .estimate import Difference
+from .peers import Peers
+
+_NOT_SEEN = -math.inf
+
+
+@dataclass(frozen=True)
+class Timings:
+    ready_s: dict[str, float]
+    """Of the gradients that some rank produced, with no communication running."""
+    backward_s: float
+    overlap_delay: Difference
+    """How much longer backward takes when its groups are sent as they become ready."""
+    outside_s: float
+
+    def calibrate(self, graph: BackwardGraph, defined: Sequence[str]) -> BackwardGraph:
+        seen = [replace(graph.by_name[name], ready_s=at_s) for name, at_s in self.ready_s.items()]
+        timed = with_unused(seen, [graph.by_name[name] for name in defined])
+        return graph.calibrated({g.name: g.ready_s for g in timed}, self.backward_s, self.outside_s)
+
+
+def pool_timings(
+    peers: Peers, names: Sequence[str], quiet: Sequence[Step], overlapped: Sequence[Step]
+) -> Timings:
+    """A collective waits for the slowest rank, so its times count."""
+    clock = Clock(peers.device)
+    timed = [step for step in quiet if step.forward_end is not None]
+    ready_s = peers.max(
+        [
+            _median(clock.between_s(s.forward_end, s.ready[name]) for s in timed if name in s.ready)
+            for name in names
+        ]
+    )
+
+    quiet_s, overlapped_s = (
+        _longest(peers, steps, lambda s: clock.between_s(s.forward_end, s.compute_end))
+        for steps in (quiet, overlapped)
+    )
+    return Timings(
+        {name: at_s for name, at_s in zip(names, ready_s, strict=True) if at_s != _NOT_SEEN},
+        _median(quiet_s),
+        Difference.of(overlapped_s, quiet_s),
+        pool_outside_s(peers, [*quiet, *overlapped]),
+    )
+
+
+def pool_outside_s(peers: Peers, steps: Sequence[Step]) -> float:
+    clock = Clock(peers.device)
+    return _median(_longest(peers, steps, lambda s: clock.between_s(s.start, s.forward_end)))
+
+
+def pool_backward_s(peers: Peers, steps: Sequence[Step]) -> list[float]:
+    """For each step, the time from the end of forward until the gradients are reduced.
+
+    The shortest over the ranks is that of the last to arrive, which waited for nobody's data.
+    """
+    clock = Clock(peers.device)
+    return [-s for s in _longest(peers, steps, lambda s: -clock.between_s(s.forward_end, s.end))]
+
+
+def _longest(peers: Peers, steps: Sequence[Step], span_s: Callable[[Step], float]) -> list[float]:
+    return peers.max([_NOT_SEEN if s.forward_end is None else span_s(s) for s in steps])
+
+
+def _median(times_s: Iterable[float]) -> float:
+    return median([time_s for time_s in times_s if time_s != _NOT_SEEN] or [_NOT_SEEN])

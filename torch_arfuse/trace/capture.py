@@ -1,0 +1,163 @@
+"""Capturing forward and backward as one torch.fx graph, without touching the model.
+
+The trace runs on a deep copy whose tensors are fake: shapes with no memory. Whatever forward does
+to its buffers, attributes and inputs, it does to the copy.
+"""
+
+import contextlib
+import copy
+import random
+import warnings
+from collections import OrderedDict
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, fx, nn
+from torch.fx.experimental.proxy_tensor import make_fx
+
+from .. import compat
+from ..planning import BackwardGraph, Gradient
+from . import op_cost
+from .observe import describe, with_unused
+
+MAX_OPERATORS = 200_000
+
+
+def trace(module: nn.Module, /, *args: Any, **kwargs: Any) -> BackwardGraph:
+    """The graph of ``module(*args, **kwargs)``. Raises if the module cannot be traced."""
+    trainable = [describe(n, p) for n, p in module.named_parameters() if p.requires_grad]
+    return Capture(args, kwargs).graph(module, trainable)
+
+
+class Capture:
+    """Takes the inputs before the real forward can change them, and traces after it.
+
+    By then, whatever forward builds lazily or caches globally is real, so no fake can end up there.
+    """
+
+    def __init__(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
+        self._mode = compat.fake_tensor_mode()
+        self._args, self._kwargs = self._fake_copy((args, kwargs), {})
+
+    def graph(self, module: nn.Module, gradients: Sequence[Gradient]) -> BackwardGraph:
+        twin = self._fake_copy(module, _without_user_hooks(module))
+        by_name = dict(twin.named_parameters())
+        live = [gradient for gradient in gradients if by_name[gradient.name].requires_grad]
+        parameters = [by_name[gradient.name] for gradient in live]
+        device_type = parameters[0].device.type
+
+        def step(*_: Tensor) -> tuple[Tensor, Sequence[Tensor | None]]:
+            with _OperatorLimit():
+                output = twin(*self._args, **self._kwargs)
+                outputs = [tensor for tensor in compat.find_tensors(output) if tensor.requires_grad]
+                if not outputs:
+                    raise ValueError("forward returns no tensor that requires a gradient")
+                seeds = [torch.ones_like(tensor) for tensor in outputs]
+                with torch.autocast(device_type, enabled=False):
+                    grads = torch.autograd.grad(outputs, parameters, seeds, allow_unused=True)
+            return seeds[0], grads
+
+        with _isolated(parameters[0].device), self._mode:
+            joint = make_fx(step)(*parameters).graph
+        graph = _backward_graph(joint, live, op_cost.roofline(device_type))
+        return replace(graph, gradients=with_unused(graph.gradients, gradients))
+
+    def _fake_copy(self, value: Any, memo: dict[int, Any]) -> Any:
+        with warnings.catch_warnings(), compat.FakeCopyMode(self._mode):
+            warnings.simplefilter("ignore")
+            return copy.deepcopy(value, memo)
+
+
+def _without_user_hooks(module: nn.Module) -> dict[int, Any]:
+    """A deepcopy memo that leaves out module hooks, which would hand fakes to the user's code.
+
+    torch's own stay: weight_norm and pruning compute the weight in one.
+    """
+    memo: dict[int, Any] = {}
+    for submodule in module.modules():
+        for table in compat.MODULE_HOOK_TABLES:
+            hooks = getattr(submodule, table)
+            memo[id(hooks)] = OrderedDict(
+                (key, hook)
+                for key, hook in hooks.items()
+                if type(hook).__module__.startswith("torch.nn.utils.")
+            )
+    return memo
+
+
+@contextlib.contextmanager
+def _isolated(device: torch.device) -> Iterator[None]:
+    """Keep the process's own state, which a copy of the model shares, out of the trace's reach."""
+    python_state, numpy_state = random.getstate(), np.random.get_state()
+    try:
+        with (
+            torch.random.fork_rng([device] if device.type == "cuda" else []),
+            torch.enable_grad(),
+            torch.autograd.graph.saved_tensors_hooks(lambda x: x, lambda x: x),
+            torch.compiler.set_stance("force_eager"),
+            warnings.catch_warnings(),
+        ):
+            warnings.simplefilter("ignore")
+            yield
+    finally:
+        random.setstate(python_state)
+        np.random.set_state(numpy_state)
+
+
+class _OperatorLimit(compat.TorchDispatchMode):
+    """Gives up on a long unrolled loop, which would take minutes to trace."""
+
+    count = 0
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        self.count += func.namespace != "prim"
+        if self.count > MAX_OPERATORS:
+            raise ValueError(f"a step has more than {MAX_OPERATORS:,} operators")
+        return func(*args, **(kwargs or {}))
+
+
+def _backward_graph(
+    joint: fx.Graph, gradients: Sequence[Gradient], roofline: op_cost.Roofline
+) -> BackwardGraph:
+    """The nodes of ``joint`` are in the order that they ran, and backward starts at the seed."""
+    nodes = list(joint.nodes)
+    seed, grads = joint.process_outputs(nodes[-1].args[0])
+    forward = set(nodes[: nodes.index(seed)])
+    forward_s = flops = traffic_bytes = backward_s = 0.0
+    before: dict[fx.Node, tuple[float, float, float]] = {}
+    for node in nodes:
+        if work := op_cost.work(node):
+            if node in forward:
+                forward_s += roofline.time_s(*work)
+            else:
+                flops, traffic_bytes = flops + work[0], traffic_bytes + work[1]
+                backward_s += roofline.time_s(*work)
+        before[node] = flops, traffic_bytes, backward_s
+    position = {node: index for index, node in enumerate(nodes)}
+    used = [row for row in zip(gradients, nodes, grads, strict=False) if row[2] is not None]
+    if not used:
+        raise ValueError("no parameter of the module reaches its output")
+    timed = (
+        replace(
+            gradient,
+            users=tuple(user.name for user in _users(source, forward)),
+            flops=before[grad][0],
+            traffic_bytes=before[grad][1],
+            ready_s=before[grad][2],
+        )
+        for gradient, source, grad in sorted(used, key=lambda row: position[row[2]])
+    )
+    return BackwardGraph(tuple(timed), backward_s, outside_s=forward_s)
+
+
+def _users(node: fx.Node, forward: set[fx.Node]) -> Iterator[fx.Node]:
+    for user in node.users:
+        if user not in forward:
+            continue
+        if op_cost.is_view(user) or op_cost.is_cast(user):
+            yield from _users(user, forward)
+        else:
+            yield user

@@ -1,0 +1,126 @@
+"""Watching real steps: the order of the gradients, and when each one exists."""
+
+import time
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
+from itertools import accumulate
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..planning import BackwardGraph, Gradient
+from .op_cost import roofline
+
+Mark = Any
+"""A point in time: a float on the CPU, an event on CUDA."""
+
+# With no trace and no clock, each byte of gradient is taken to cost this much memory traffic.
+_ASSUMED_TRAFFIC_PER_BYTE = 100
+
+
+class Clock:
+    """Time as the device sees it. Marking never makes the host wait; reading may."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+
+    def mark(self) -> Mark:
+        if self._device.type != "cuda":
+            return time.perf_counter()
+        event = torch.cuda.Event(enable_timing=True)
+        event.record(torch.cuda.current_stream(self._device))
+        return event
+
+    def between_s(self, start: Mark, end: Mark) -> float:
+        if self._device.type != "cuda":
+            return float(end - start)
+        start.synchronize()
+        end.synchronize()
+        return float(start.elapsed_time(end)) / 1e3
+
+
+@dataclass
+class Step:
+    """One synchronised step. On a rank that has joined, the marks in the middle stay None."""
+
+    start: Mark
+    forward_end: Mark = None
+    ready: dict[str, Mark] = field(default_factory=dict)
+    """In the order observed."""
+    compute_end: Mark = None
+    end: Mark = None
+
+
+class Recorder:
+    """Marks the step in progress, until closed."""
+
+    def __init__(self, parameters: Mapping[str, Tensor], clock: Clock) -> None:
+        self._clock = clock
+        self._parameters = parameters
+        self._handles: list[Any] = []
+        self._step = Step(clock.mark())
+
+    def watch_gradients(self, on: bool) -> None:
+        for handle in self._handles:
+            handle.remove()
+        self._handles = [
+            parameter.register_post_accumulate_grad_hook(partial(self._mark_ready, name))
+            for name, parameter in self._parameters.items()
+            if on and parameter.requires_grad
+        ]
+
+    def begin_step(self) -> None:
+        self._step = Step(self._clock.mark())
+
+    def mark_forward_end(self) -> None:
+        self._step.ready.clear()  # those were from backwards under no_sync
+        self._step.forward_end = self._clock.mark()
+
+    def mark_compute_end(self) -> None:
+        if self._step.forward_end is not None:
+            self._step.compute_end = self._clock.mark()
+
+    def end_step(self) -> Step:
+        self._step.end = self._clock.mark()
+        return self._step
+
+    def _mark_ready(self, name: str, parameter: Tensor) -> None:
+        self._step.ready[name] = self._clock.mark()
+
+
+def describe(name: str, parameter: Tensor, sparse: bool = False) -> Gradient:
+    dtype = dtype_name(parameter.dtype)
+    return Gradient(name, tuple(parameter.shape), dtype, parameter.nbytes, sparse)
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def observed_graph(
+    gradients: Sequence[Gradient], order: Sequence[str], device_type: str, untraced_because: str
+) -> BackwardGraph:
+    """The graph of a model that could not be traced: its order, with work guessed from sizes."""
+    by_name = {gradient.name: gradient for gradient in gradients}
+    seen = [by_name[name] for name in order] or list(reversed(gradients))
+    time_s = partial(roofline(device_type).time_s, 0)
+    ready_s = accumulate(time_s(g.size_bytes * _ASSUMED_TRAFFIC_PER_BYTE) for g in seen)
+    seen = [replace(g, ready_s=at_s) for g, at_s in zip(seen, ready_s, strict=True)]
+    backward_s = seen[-1].ready_s
+    return BackwardGraph(with_unused(seen, gradients), backward_s, backward_s / 2, untraced_because)
+
+
+def with_unused(seen: Sequence[Gradient], defined: Sequence[Gradient]) -> tuple[Gradient, ...]:
+    """Add the gradients that no step has produced yet, each beside the parameter defined after it.
+
+    Sent first, one would hold up every group on the day that its branch is taken.
+    """
+    ready_s = {gradient.name: gradient.ready_s for gradient in seen}
+    unused, neighbour_s = [], 0.0
+    for gradient in reversed(defined):
+        neighbour_s = ready_s.get(gradient.name, neighbour_s)
+        if gradient.name not in ready_s:
+            unused.append(replace(gradient, ready_s=neighbour_s))
+    return tuple(sorted((*seen, *unused), key=lambda gradient: gradient.ready_s))
