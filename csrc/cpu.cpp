@@ -28,7 +28,7 @@ constexpr int kToNearest = _MM_FROUND_TO_NEAREST_INT;
 constexpr int kLineBytes = 64;
 constexpr int kBlock = 64;  // elements
 constexpr int kAheadBytes = 4096;
-constexpr int64_t kStreamFromBytes = 16 << 20;
+constexpr int64_t kPastCacheBytes = 16 << 20;
 
 // Compilers do not find the fp16 conversion instructions, so a register at a time goes through
 // them by hand.
@@ -79,14 +79,17 @@ ARFUSE_INLINE void one_block(Dst* dst, const Src* src, Math<Dst, Src> factor) {
   }
 }
 
-// One core cannot keep memory busy unless it asks ahead. And an ordinary store first reads the
-// line that it overwrites, so a destination too large to stay in the cache is streamed past it.
+// Tensors too large for the cache get two more things. One core cannot keep memory busy unless it
+// asks ahead. And an ordinary store first reads the line that it overwrites, so a separate
+// destination is streamed.
 template <class Isa, class Dst, class Src>
 ARFUSE_INLINE void loop_blocks(Dst* dst, const Src* src, int64_t count, Math<Dst, Src> factor) {
-  const bool stream = count * int64_t{sizeof(Dst)} >= kStreamFromBytes &&
-                      static_cast<const void*>(dst) != src;
+  const bool stream = static_cast<const void*>(dst) != src;
   int64_t i = std::min<int64_t>(count, -uintptr_t(dst) % kLineBytes / sizeof(Dst));
   loop(dst, src, i, factor);
+  if (count * int64_t{std::max(sizeof(Dst), sizeof(Src))} < kPastCacheBytes) {
+    for (; i <= count - kBlock; i += kBlock) one_block<Isa>(dst + i, src + i, factor);
+  }
   for (; i <= count - kBlock; i += kBlock) {
     for (size_t line = 0; line < kBlock * sizeof(Src); line += kLineBytes) {
       __builtin_prefetch((const void*)(uintptr_t(src + i) + kAheadBytes + line));

@@ -10,7 +10,6 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch._C._distributed_c10d import _create_work_from_future
 from torch._subclasses.fake_tensor import FakeCopyMode, FakeTensorMode
 from torch.futures import Future
 from torch.nn.parallel import DistributedDataParallel
@@ -51,6 +50,15 @@ def fake_tensor_mode() -> FakeTensorMode:
 def not_compiled(function: _F) -> _F:
     """Hide ``function`` and all that it calls from torch.compile."""
     return torch._disable_dynamo(function)  # type: ignore[return-value]
+
+
+@contextlib.contextmanager
+def compiled_code_runs_eagerly() -> Iterator[None]:
+    with (
+        torch.compiler.set_stance("force_eager"),
+        torch._dynamo.config.patch(error_on_nested_fx_trace=False),
+    ):
+        yield
 
 
 def uncompiled(module: torch.nn.Module) -> torch.nn.Module:
@@ -231,6 +239,9 @@ class DdpInternals:
         try:
             with torch.no_grad():
                 yield
+            if self.ddp.find_unused_parameters:
+                # It starts uninitialised, and a rank that has joined sends it as it is.
+                self.ddp.reducer._get_local_used_map().zero_()
         finally:
             del accumulators
             for parameter in frozen:
@@ -259,7 +270,8 @@ class _RebuildGroup(dist.ProcessGroup):
         self.messages.append(tensors[0].tolist())
         done: Future[list[Tensor]] = Future()
         done.set_result(tensors)
-        return _create_work_from_future(done)
+        work: dist.Work = torch._C._distributed_c10d._create_work_from_future(done)  # type: ignore[attr-defined]
+        return work
 
 
 def _rebuild(reducer: Any, group: dist.ProcessGroup, into: Buckets | None = None) -> Buckets | None:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import torch
 
 from .planning import FLAT, PLANNERS, Plan, Planner
+from .trace import dtype_name
 
 _WIRE_DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 _ROUTES = ("auto", FLAT)
@@ -54,6 +55,10 @@ class Config:
     @property
     def planner_object(self) -> Planner:
         return PLANNERS[self.planner] if isinstance(self.planner, str) else self.planner
+
+    @property
+    def wire_dtype_name(self) -> str | None:
+        return None if self.wire_dtype is None else dtype_name(self.wire_dtype)
 
     def _require(self, field: str, valid: bool, rule: str) -> None:
         if not valid:

@@ -28,11 +28,13 @@ _TIE = 1e-12  # relative: steps this close are equal
 _WORK_LIMIT = 8e7
 
 
-def best_cuts(order: Sequence[Gradient], backward_s: float, cost: CostModel) -> Layout:
+def best_cuts(
+    order: Sequence[Gradient], backward_s: float, cost: CostModel, work_limit: float = _WORK_LIMIT
+) -> Layout:
     """The fastest layout whose groups are runs of ``order``."""
     search = _Search(order, backward_s, cost)
     cuts, end_s = search.sweep(width=1, below_s=np.inf)
-    width = max(2, int(_WORK_LIMIT / len(order) ** 2))
+    width = max(2, int(work_limit / len(order) ** 2))
     cuts = search.sweep(width, below_s=end_s * (1 - _TIE))[0] or cuts
     return tuple(tuple(g.name for g in order[start:end]) for start, end in pairwise(cuts))
 
@@ -113,7 +115,7 @@ def _survivors(
 ) -> NDArray[np.intp]:
     """Up to ``width`` plans of the Pareto front, lowest bound first."""
     if width == 1:
-        return np.argmin(bound_s, keepdims=True)
+        return np.array([bound_s.argmin()])
     if not len(bound_s):
         return np.empty(0, np.intp)
     wall_s = lost_s + free_s

@@ -46,7 +46,7 @@ class GroupHook:
     def send(
         self, bucket: dist.GradBucket, factor: float, when_done: Callable[[], None]
     ) -> Future[Tensor]:
-        """Sum ``factor`` times the bucket. ``when_done`` runs once DDP has finished its backward."""
+        """Sum ``factor`` times the bucket. ``when_done`` runs after DDP finishes backward."""
         index, buffer = bucket.index(), bucket.buffer()
         route = self._routes[self._group_routes[index] if self._group_routes else FLAT]
         transfer = _Transfer(route, buffer, self._wire(index, buffer), Future())

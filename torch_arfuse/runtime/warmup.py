@@ -25,7 +25,7 @@ from ..planning import (
 from ..planning.simulator import simulate
 from ..planning.slowdown import fit_slowdown
 from ..planning.unmeasured import assumed_cost, safest_layout
-from ..trace import Capture, Recorder, Step, dtype_name, observed_graph
+from ..trace import Capture, Recorder, Step, observed_graph
 from . import timings, trial
 from .estimate import Difference
 from .log import logger, one_line
@@ -147,8 +147,8 @@ class Warmup:
 
     def _plan_from_estimates(self) -> Plan:
         assert self.graph is not None, "set by the first step"
-        planner, wire_dtype = self._config.planner_object, self._config.wire_dtype
-        self.cost = assumed_cost(self._peers.device.type, wire_dtype and dtype_name(wire_dtype))
+        planner = self._config.planner_object
+        self.cost = assumed_cost(self._peers.device.type, self._config.wire_dtype_name)
         if isinstance(planner, Optimal):
             layout = safest_layout(planner, self.graph, self.cost, self._ddp_layout)
         else:

@@ -97,7 +97,7 @@ def _isolated(device: torch.device) -> Iterator[None]:
             torch.random.fork_rng([device] if device.type == "cuda" else []),
             torch.enable_grad(),
             torch.autograd.graph.saved_tensors_hooks(lambda x: x, lambda x: x),
-            torch.compiler.set_stance("force_eager"),
+            compat.compiled_code_runs_eagerly(),
             warnings.catch_warnings(),
         ):
             warnings.simplefilter("ignore")

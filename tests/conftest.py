@@ -1,0 +1,17 @@
+import pytest
+import torch
+
+from ranks import Pool
+
+
+@pytest.fixture(scope="session")
+def pools():
+    pools = {backend: Pool(backend) for backend in ("gloo", "nccl")}
+    yield pools
+    for pool in pools.values():
+        pool.close()
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs a CUDA device")

@@ -1,0 +1,138 @@
+"""Worker processes that the whole suite shares. Each test gets a fresh process group in them."""
+
+import functools
+import gc
+import importlib
+import inspect
+import multiprocessing
+import os
+import tempfile
+import time
+import traceback
+from datetime import timedelta
+from multiprocessing.connection import wait
+
+import pytest
+import torch
+import torch.distributed as dist
+
+COLLECTIVE_TIMEOUT = timedelta(seconds=60)
+TEST_TIMEOUT_S = 240
+
+# NCCL refuses two ranks on one GPU unless it takes them for two hosts.
+SHARED_GPU = {
+    "NCCL_SOCKET_IFNAME": "lo",
+    "NCCL_NET": "Socket",
+    "NCCL_IB_DISABLE": "1",
+    "NCCL_P2P_DISABLE": "1",
+    "NCCL_SHM_DISABLE": "1",
+    "NCCL_NVLS_ENABLE": "0",
+    "NCCL_MNNVL_ENABLE": "0",
+    "NCCL_RAS_ENABLE": "0",
+}
+
+
+def on_ranks(*worlds, gpu=False):
+    """Run the test's body on every rank, once for each world size.
+
+    With ``gpu``, it also runs on NCCL under the gpu mark; the body asks ``device()`` which it is.
+    """
+    cases = [pytest.param(world, "gloo", id=f"{world}ranks") for world in worlds]
+    if gpu:
+        cases += [pytest.param(w, "nccl", id=f"{w}gpus", marks=pytest.mark.gpu) for w in worlds[:2]]
+
+    def decorate(body):
+        @functools.wraps(body)
+        def test(pools, world, backend, **kwargs):
+            pools[backend].run(world, body.__module__, body.__name__, kwargs)
+
+        names = ["pools", "world", "backend", *inspect.signature(body).parameters]
+        test.__signature__ = inspect.Signature(
+            [inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY) for name in names]
+        )
+        return pytest.mark.parametrize(("world", "backend"), cases)(test)
+
+    return decorate
+
+
+def device():
+    if dist.get_backend() == "nccl":
+        return torch.device("cuda", torch.cuda.current_device())
+    return torch.device("cpu")
+
+
+def from_every_rank(value):
+    values = [None] * dist.get_world_size()
+    dist.all_gather_object(values, value)
+    return values
+
+
+def assert_same_on_every_rank(value):
+    values = from_every_rank(value)
+    assert all(other == value for other in values), values
+
+
+class Pool:
+    def __init__(self, backend):
+        self.backend = backend
+        self.workers = []
+
+    def run(self, world, module, name, kwargs):
+        context = multiprocessing.get_context("spawn")
+        for rank in range(len(self.workers), world):
+            ours, theirs = context.Pipe()
+            process = context.Process(target=_serve, args=(theirs, rank, self.backend), daemon=True)
+            process.start()
+            theirs.close()
+            self.workers.append((process, ours))
+        waiting = {pipe: rank for rank, (_, pipe) in enumerate(self.workers[:world])}
+        deadline = time.monotonic() + TEST_TIMEOUT_S
+        with tempfile.TemporaryDirectory() as folder:
+            for pipe in waiting:
+                pipe.send((world, f"file://{folder}/store", module, name, kwargs))
+            while waiting:
+                ready = wait(list(waiting), deadline - time.monotonic())
+                if not ready:
+                    self._fail(f"ranks {sorted(waiting.values())} hung")
+                for pipe in ready:
+                    rank = waiting.pop(pipe)
+                    try:
+                        failure = pipe.recv()
+                    except EOFError:
+                        failure = "the process died"
+                    if failure:
+                        self._fail(f"rank {rank}: {failure}")
+
+    def close(self):
+        for process, _ in self.workers:
+            process.kill()
+            process.join()
+        self.workers = []
+
+    def _fail(self, message):
+        self.close()
+        pytest.fail(message, pytrace=False)
+
+
+def _serve(pipe, rank, backend):
+    torch.set_num_threads(1)
+    if backend == "nccl":
+        os.environ["CUBLAS_WORKSPACE_CONFIG"] = ":4096:8"
+        if torch.cuda.device_count() < 4:
+            os.environ.update(SHARED_GPU, NCCL_HOSTID=f"rank{rank}")
+        torch.cuda.set_device(rank % torch.cuda.device_count())
+        torch.backends.cudnn.allow_tf32 = False
+    while True:
+        world, store, module, name, kwargs = pipe.recv()
+        try:
+            body = getattr(importlib.import_module(module), name).__wrapped__
+            dist.init_process_group(backend, store, COLLECTIVE_TIMEOUT, world, rank)
+            torch.manual_seed(rank)
+            body(**kwargs)
+            torch.use_deterministic_algorithms(False)
+            from_every_rank("done")
+            gc.collect(1)
+            dist.destroy_process_group()
+            pipe.send(None)
+        except BaseException:
+            pipe.send(traceback.format_exc())

@@ -1,0 +1,79 @@
+"""Wheels and git URLs install and run outside the checkout; the example runs under torchrun."""
+
+import os
+import shutil
+import subprocess
+import sys
+import sysconfig
+import venv
+from pathlib import Path
+
+import pytest
+
+pytestmark = pytest.mark.slow
+ROOT = Path(__file__).parents[1]
+
+SCRIPT = """
+import torch, torch.distributed as dist, torch_arfuse as arfuse
+dist.init_process_group("gloo")
+model = arfuse.FusedDDP(torch.nn.Linear(1, 1))
+while not model.fusion.settled:
+    model.zero_grad()
+    model(torch.full((1, 1), float(dist.get_rank()))).sum().backward()
+    assert model.module.weight.grad.item() == 0.5
+print(f"{arfuse.__file__} kernels: {model.fusion.kernels.name}")
+"""
+
+
+def run(*command, cwd, **environment):
+    result = subprocess.run(
+        command, cwd=cwd, env=os.environ | environment, capture_output=True, text=True, timeout=600
+    )
+    assert result.returncode == 0, result.stdout + result.stderr
+    return result.stdout
+
+
+def torchrun(python, *arguments, cwd):
+    launcher = ("-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2")
+    return run(python, *launcher, *arguments, cwd=cwd)
+
+
+@pytest.fixture
+def python(tmp_path):
+    """A new environment that borrows this one's torch, but not its editable install."""
+    venv.create(tmp_path / "env")
+    (site,) = (tmp_path / "env").glob("lib/python*/site-packages")
+    (site / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
+    (tmp_path / "script.py").write_text(SCRIPT)
+    return tmp_path / "env" / "bin" / "python"
+
+
+@pytest.mark.parametrize(
+    ("source", "missing", "libraries"),
+    [
+        ("wheel", None, {"cpu", "cuda"} if shutil.which("nvcc") else {"cpu"}),
+        ("git", "CUDA", {"cpu"}),
+        ("wheel", "CXX", set()),
+    ],
+)
+def test_install(tmp_path, python, source, missing, libraries):
+    toolchain = {"CMAKE_ARGS": f"-DCMAKE_{missing}_COMPILER=NOTFOUND"} if missing else {}
+    pip = (python, "-m", "pip")
+    if source == "git":
+        if not (ROOT / ".git").exists():
+            pytest.skip("not a git checkout")
+        requirement = f"git+{ROOT.as_uri()}"
+    else:
+        run(*pip, "wheel", "--no-deps", ROOT, cwd=tmp_path, **toolchain)
+        (requirement,) = tmp_path.glob("*.whl")
+    run(*pip, "install", "--no-deps", "--ignore-installed", requirement, cwd=tmp_path, **toolchain)
+    built = {path.stem.removeprefix("libarfuse_") for path in tmp_path.rglob("libarfuse_*.so")}
+    assert built == libraries
+    output = torchrun(python, "script.py", cwd=tmp_path)
+    assert str(tmp_path) in output
+    assert f"kernels: {'extension' if libraries else 'torch'}" in output
+
+
+def test_the_example_prints_the_plan_and_both_step_times(tmp_path):
+    output = torchrun(sys.executable, ROOT / "examples" / "train_gpt2.py", "--tiny", cwd=tmp_path)
+    assert "transformer.wte.weight" in output and "FusedDDP" in output and "ms a step" in output

@@ -1,0 +1,178 @@
+"""Every implementation of the kernels gives the same bits as a plain reference."""
+
+import ctypes
+import itertools
+import shutil
+import subprocess
+from pathlib import Path
+
+import pytest
+import torch
+
+from torch_arfuse import kernels
+
+DTYPES = list(kernels._TYPE_CODES)
+PAIRS = pytest.mark.parametrize(
+    ("source", "target"), list(itertools.product(DTYPES, DTYPES)), ids=str
+)
+CUDA = pytest.param("cuda", marks=pytest.mark.gpu)
+
+
+@pytest.fixture(scope="module")
+def run_grid(tmp_path_factory):
+    if not shutil.which("c++"):
+        pytest.skip("needs a C++ compiler")
+    library = tmp_path_factory.mktemp("grid") / "grid.so"
+    flags = "-std=c++17 -O2 -shared -fPIC -fno-strict-aliasing -fsanitize=alignment"
+    flags += " -fsanitize-undefined-trap-on-error"
+    source = Path(__file__).with_name("grid_on_host.cpp")
+    subprocess.run(["c++", *flags.split(), source, "-o", library], check=True, timeout=120)
+    function = ctypes.CDLL(str(library)).run_grid
+    function.argtypes, function.restype = (
+        (*kernels._COMMON_ARGUMENTS, ctypes.c_int64),
+        ctypes.c_int64,
+    )
+
+    def run(dst, src, factor, threads=7):
+        to, source = ((t.data_ptr(), kernels._TYPE_CODES[t.dtype]) for t in (dst, src))
+        return function(*to, *source, src.numel(), factor, threads)
+
+    return run
+
+
+@pytest.fixture(params=["cpu", "cpu-avx2", "cpu-baseline", "torch", "grid-on-cpu", CUDA])
+def implementation(request, monkeypatch):
+    """A device, and a function of (dst, src, factor)."""
+    if request.param == "torch":
+        yield "cpu", kernels.scale_cast_with_torch
+    elif request.param == "grid-on-cpu":
+        yield "cpu", request.getfixturevalue("run_grid")
+    else:
+        device, _, level = request.param.partition("-")
+        if level:
+            lower = {"AVX512": 1, "AVX2": 1} if level == "avx2" else {}
+            monkeypatch.setattr(kernels, "_VECTOR_LEVELS", lower)
+        kernels._kernel_for.cache_clear()
+        assert kernels.backend(device).name == "extension", kernels.backend(device)
+        yield device, kernels.scale_cast
+        kernels._kernel_for.cache_clear()
+
+
+def reference(src, target, factor):
+    product = src.cpu().to(torch.float64 if torch.float64 in (src.dtype, target) else torch.float32)
+    product = product * factor
+    return (product if target == torch.float64 else product.float()).to(target)
+
+
+def assert_equal(ours, expected):
+    torch.testing.assert_close(ours.cpu(), expected.cpu(), rtol=0, atol=0, equal_nan=True)
+
+
+@PAIRS
+def test_any_size_and_alignment(implementation, source, target):
+    device, run = implementation
+    torch.manual_seed(0)
+    for count, (src_offset, dst_offset) in itertools.product(
+        (0, 1, 7, 8, 65, 1003), ((0, 0), (1, 1), (3, 7), (0, 1), (5, 2))
+    ):
+        src = torch.randn(count + 8, device=device).to(source)[src_offset:][:count]
+        padded = torch.full((count + 16,), 7.0, dtype=target, device=device)
+        expected = padded.cpu().clone()
+        expected[dst_offset:][:count] = reference(src, target, 1 / 3)
+        run(padded[dst_offset:][:count], src, 1 / 3)
+        assert_equal(padded, expected)
+
+
+@PAIRS
+def test_every_16_bit_value_and_every_rounding_boundary(implementation, source, target):
+    device, run = implementation
+    bits = torch.arange(-(2**15), 2**15, dtype=torch.int16)
+    values = torch.cat([bits.view(dtype).float() for dtype in (torch.float16, torch.bfloat16)])
+    ties = torch.cat([(values[1:] / 2 + values[:-1] / 2), torch.tensor([65520.0])])
+    src = torch.cat([values, ties, ties.nextafter(ties * 2), ties.nextafter(ties / 2)]).to(source)
+    for factor in (1.0, 0.25, 1 / 3):
+        dst = torch.empty_like(src, dtype=target, device=device)
+        run(dst, src.to(device), factor)
+        assert_equal(dst, reference(src, target, factor))
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+def test_in_place(implementation, dtype):
+    device, run = implementation
+    tensor = torch.randn(100_004, device=device).to(dtype)[1:]
+    expected = reference(tensor, dtype, 0.2)
+    run(tensor, tensor, 0.2)
+    assert_equal(tensor, expected)
+
+
+@pytest.mark.parametrize("target", DTYPES, ids=str)
+def test_a_size_past_the_cache(implementation, target):
+    device, run = implementation
+    count = 2**25 // target.itemsize + 77
+    src = torch.arange(count, dtype=torch.float32, device=device).remainder_(1001)
+    dst = torch.empty(count + 1, dtype=target, device=device)[1:]
+    run(dst, src, 0.5)
+    assert torch.equal(dst, (src / 2).to(target))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("implementation", ["cpu", "grid-on-cpu", CUDA], indirect=True)
+def test_more_than_two_to_the_31_elements(implementation, request):
+    device, run = implementation
+    tensor = torch.ones(2**31 + 1029, dtype=torch.bfloat16, device=device)
+    run(tensor, tensor, 0.5, *([1] if run is not kernels.scale_cast else []))
+    assert [extreme.item() for extreme in tensor.view(torch.int16).aminmax()] == [0x3F00] * 2
+
+
+def test_the_grid_uses_16_byte_accesses_wherever_both_sides_line_up(run_grid):
+    src, dst = torch.zeros(1003), torch.zeros(1003, dtype=torch.float16)
+    assert run_grid(dst, src, 1.0) == 3
+    assert run_grid(dst[3:], src[3:], 1.0) == 8
+
+
+@pytest.mark.parametrize("device", ["cpu", CUDA])
+def test_what_the_extension_cannot_take_goes_to_torch(device):
+    strided = torch.ones(4, 4, device=device)
+    kernels.scale_(strided[:, ::2], 3)
+    assert strided[0].tolist() == [3, 1, 3, 1]
+    assert kernels.scale_(torch.ones(1, dtype=torch.complex64, device=device), 2).item() == 2
+
+
+def test_bad_arguments():
+    tensor = torch.zeros(8)
+    with pytest.raises(ValueError, match="one shape"):
+        kernels.scale_cast(tensor[:3], torch.zeros(4))
+    with pytest.raises(ValueError, match="overlap"):
+        kernels.scale_cast(tensor[1:], tensor[:-1])
+
+
+@pytest.mark.parametrize(("content", "reason"), [(None, "not built"), (b"junk", "libarfuse_cpu")])
+def test_a_missing_or_broken_extension(tmp_path, monkeypatch, content, reason):
+    if content:
+        (tmp_path / "libarfuse_cpu.so").write_bytes(content)
+    monkeypatch.setattr("torch_arfuse.__path__", [str(tmp_path)])
+    monkeypatch.setattr(kernels, "_kernel_for", kernels._kernel_for.__wrapped__)
+    assert kernels.backend().name == "torch" and reason in kernels.backend().reason
+    assert kernels.scale_(torch.ones(3), 0.5).tolist() == [0.5] * 3
+
+
+@pytest.mark.skipif(not shutil.which("nvcc") or torch.cuda.is_available(), reason="nvcc, no GPU")
+def test_the_cuda_library_reports_errors():
+    library = kernels._load("cuda")
+    library.arfuse_check_device.restype = ctypes.c_char_p
+    assert b"CUDA" in library.arfuse_check_device(0)
+
+
+@pytest.mark.gpu
+def test_the_callers_stream_and_device():
+    last = torch.device("cuda", torch.cuda.device_count() - 1)
+    tensor, side = torch.zeros(1 << 20, device=last), torch.cuda.Stream(last)
+    kernels.scale_(tensor, 2)  # loading the kernel may itself synchronise
+    torch.cuda.synchronize(last)
+    with torch.cuda.stream(side):
+        torch.cuda._sleep(200_000_000)
+        tensor.fill_(1)
+        with torch.cuda.device(0):
+            kernels.scale_(tensor, 3)
+            assert torch.cuda.current_device() == 0
+        assert tensor.min().item() == 3

@@ -1,0 +1,80 @@
+"""Ordering between compute, our kernels and the collectives, with delays injected on each side."""
+
+import contextlib
+import random
+import time
+from unittest import mock
+
+import pytest
+import torch
+import torch.distributed as dist
+
+import torch_arfuse as arfuse
+from ranks import device, on_ranks
+from torch_arfuse.runtime.routes.flat import FlatRoute
+from twins import SMALL_GROUPS, TINY_BUCKETS, Twins, batch, loss_of, mlp, settle
+
+
+def stall():
+    """Hold up the current CUDA stream, or this thread, for up to a few milliseconds."""
+    if device().type == "cuda":
+        torch.cuda._sleep(random.randrange(5_000_000))
+    else:
+        time.sleep(random.random() * 1e-3)
+
+
+class LateRoute(FlatRoute):
+    """Starts each collective late, so that a reader who does not wait sees a local gradient."""
+
+    def launch(self, tensor):
+        if not tensor.is_cuda:
+            stall()
+            return super().launch(tensor)
+        side = torch.cuda.Stream()
+        side.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(side):
+            stall()
+            return super().launch(tensor)
+
+
+@pytest.mark.parametrize("side_stream", [False, True])
+@pytest.mark.parametrize("wire_dtype", [None, torch.bfloat16], ids=str)
+@on_ranks(2, gpu=True)
+def test_delays_change_nothing(wire_dtype, side_stream):
+    random.seed(dist.get_rank())
+    on_side = side_stream and device().type == "cuda"
+    with (
+        torch.cuda.stream(torch.cuda.Stream()) if on_side else contextlib.nullcontext(),
+        mock.patch("torch_arfuse.runtime.routes.FlatRoute", LateRoute),
+    ):
+        config = arfuse.Config(wire_dtype=wire_dtype)
+        twins = Twins(mlp(), config, tolerance=wire_dtype and 0.05, **TINY_BUCKETS)
+        for parameter in twins.fused.parameters():
+            parameter.register_hook(lambda grad: (stall(), grad.clone())[1])
+        twins.train()
+        # Several steps in flight with no host synchronisation between them.
+        batches = [batch() for _ in range(4)]
+        for model in twins:
+            for x in batches:
+                loss_of(model(x)).backward()
+        twins.assert_same_gradients()
+
+
+@pytest.mark.parametrize("wire_dtype", [None, torch.bfloat16], ids=str)
+@on_ranks(2, gpu=True)
+def test_a_settled_step_neither_waits_for_the_device_nor_allocates(wire_dtype):
+    config = arfuse.Config(planner=SMALL_GROUPS.planner, wire_dtype=wire_dtype)
+    model = arfuse.FusedDDP(mlp().to(device()), config=config)
+    settle(model)
+    assert model.fusion.kernels.name == "extension", model.fusion.kernels
+    x = batch()
+    loss_of(model(x)).backward()
+    if device().type == "cuda":
+        torch.cuda.synchronize()
+        torch.cuda._sleep(4_000_000_000)
+        (still_sleeping := torch.cuda.Event()).record()
+    with mock.patch.object(torch, "empty_like", side_effect=AssertionError("a new buffer")):
+        for _ in range(3):
+            loss_of(model(x)).backward()
+    if device().type == "cuda":
+        assert not still_sleeping.query()
