@@ -18,18 +18,12 @@ __global__ void __launch_bounds__(kBlockThreads)
                    int64_t{gridDim.x} * kBlockThreads);
 }
 
-// Runs `call` with `device` current, and puts the caller's device back.
+// Runs `call` on `device`. The caller puts its own device back: done here, that could create a
+// context on a GPU that the process has never used.
 template <class Call>
 const char* on_device(int device, Call call) {
-  int previous = device;
-  cudaError_t status = cudaGetDevice(&previous);
-  // Also when the device is unchanged: a new thread has no context bound yet.
-  if (status == cudaSuccess) status = cudaSetDevice(device);
+  cudaError_t status = cudaSetDevice(device);  // a new thread has no context bound yet
   if (status == cudaSuccess) status = call();
-  if (previous != device) {
-    const cudaError_t restored = cudaSetDevice(previous);
-    if (status == cudaSuccess) status = restored;
-  }
   if (status == cudaSuccess) return nullptr;
   cudaGetLastError();  // or the next launch would report it again
   return cudaGetErrorString(status);

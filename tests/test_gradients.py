@@ -1,6 +1,7 @@
 """After backward, every gradient is stock DDP's: while planning, on trial and once settled."""
 
 import copy
+import inspect
 import random
 
 import pytest
@@ -228,6 +229,33 @@ def test_ranks_that_join_in_the_middle_of_planning(steps, by_initial_size):
         assert_close(ours, theirs, f"step {step}")
     assert twins.fused.fusion.settled
     assert_same_on_every_rank(twins.fused.fusion.plan)
+    twins.step()
+    assert twins.fused.fusion._reduction.gradients_are_views
+
+
+@on_ranks(2)
+def test_a_trainer_that_drives_the_reducer_itself():
+    twins = Twins(mlp(), **TINY_BUCKETS)
+    for _ in range(SETTLES_WITHIN):
+        x = batch()
+        for model in twins:
+            model.zero_grad()
+            with model.no_sync():
+                loss = loss_of(model(x))
+            model.reducer._rebuild_buckets()
+            model.reducer.prepare_for_backward([])
+            loss.backward()
+        twins.assert_same_gradients()
+    assert twins.fused.fusion.plan.traced and twins.fused.fusion.trial is not None
+
+
+@pytest.mark.skipif(
+    "batched_grad_copy" not in inspect.signature(nn.parallel.DistributedDataParallel).parameters,
+    reason="this torch has no such argument",
+)
+@on_ranks(2)
+def test_batched_grad_copy():
+    Twins(Branches(), SMALL_GROUPS, batched_grad_copy=True, find_unused_parameters=True).train(17)
 
 
 @on_ranks(3)

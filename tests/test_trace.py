@@ -117,11 +117,33 @@ def test_tracing_leaves_no_mark(fail):
 
 
 def test_an_extension_never_gets_the_address_of_a_fake():
-    module, addresses = mlp(1), []
-    module[1].forward = lambda x: (addresses.append(x.data_ptr()), x)[1]
+    class Extension(nn.Linear):
+        def forward(self, x):
+            addresses.append(x.data_ptr())
+
+    addresses = []
     with pytest.raises(RuntimeError, match="data pointer"):
-        trace(module, torch.ones(WIDTH))
+        trace(Extension(2, 2), torch.ones(2))
     assert not addresses
+
+
+@pytest.mark.parametrize("attribute", ["forward", "track"])
+def test_a_closure_cannot_lead_the_trace_into_the_real_model(attribute):
+    class Tracker(nn.Linear):
+        def forward(self, x):
+            return self.track(x)
+
+        def track(self, x):
+            self.total = self.total + x.sum()
+            return super().forward(x)
+
+    module = Tracker(2, 2)
+    module.register_buffer("total", total := torch.zeros(()))
+    method = getattr(module, attribute)
+    setattr(module, attribute, lambda x: method(x))
+    with pytest.raises(ValueError, match="closure"):
+        trace(module, torch.ones(2))
+    assert module.total is total
 
 
 def test_a_very_long_step_is_refused(monkeypatch):

@@ -124,6 +124,19 @@ def test_giving_up_views_in_the_middle_of_accumulation():
 
 
 @on_ranks(2)
+def test_giving_up_views_before_a_step_that_drops_a_branch():
+    twins, x = Twins(Branches(), SMALL_GROUPS, find_unused_parameters=True), batch()
+    twins.train(16, set_to_none=False)
+    kept = twins.fused.module.stem.weight.grad
+    for model in twins:
+        loss = loss_of(model(x, use=[1]))
+        model.zero_grad()
+        loss.backward()
+    twins.assert_same_gradients()
+    assert not kept.any()
+
+
+@on_ranks(2)
 def test_views_can_be_turned_off():
     twins = Twins(mlp(), arfuse.Config(planner="size", bucket_views=False))
     twins.train(16)

@@ -130,7 +130,7 @@ class DdpInternals:
 
     @property
     def has_run(self) -> bool:
-        return bool(self.ddp._lazy_init_ran)
+        return getattr(self.ddp, "_lazy_init_ran", False)
 
     @property
     def has_comm_hook(self) -> bool:
@@ -217,9 +217,9 @@ class DdpInternals:
         if getattr(ddp, "require_manual_backward_finalization", False):
             ddp.require_manual_backward_finalization = True
 
-    def resume_step(self, awaiting_backward: bool) -> None:
+    def resume_step(self, accumulating: bool, awaiting_backward: bool) -> None:
         """Tell a reducer that was replaced in the middle of a step what its predecessor knew."""
-        if self.ddp.find_unused_parameters:
+        if accumulating and self.ddp.find_unused_parameters:
             for index, parameter in enumerate(self.parameters):
                 if parameter.grad is not None:  # perhaps from a backward under no_sync
                     self.ddp.reducer._autograd_hook(index)

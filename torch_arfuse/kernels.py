@@ -136,7 +136,8 @@ def _cuda_kernel(library: ctypes.CDLL, index: int) -> _Kernel:
     function.restype = ctypes.c_char_p
 
     def launch(*arguments: float) -> None:
-        error = function(*arguments, index, torch.cuda.current_stream(index).cuda_stream)
+        with torch.cuda.device(index):
+            error = function(*arguments, index, torch.cuda.current_stream(index).cuda_stream)
         if error:
             raise RuntimeError(f"scale_cast failed to launch on cuda:{index}: {error.decode()}")
 

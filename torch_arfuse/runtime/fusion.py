@@ -45,7 +45,8 @@ class Fusion:
 
         self._state = State.STOCK
         self._warmup: Warmup | None = None
-        self._awaiting_backward = False
+        # What has run since the last synchronised backward: a forward outside no_sync, one inside.
+        self._awaiting_backward = self._accumulating = False
         self._device = ddp.device
         self._internals = internals = DdpInternals(ddp)
         peers = Peers(ddp.process_group, ddp.device)
@@ -93,7 +94,7 @@ class Fusion:
 
     def report(self) -> None:
         """Print the plan and how this rank runs it. Local."""
-        print(self.plan or "not settled" if self.active or self.plan else "closed")
+        print(self.plan or ("still planning" if self.active else "closed before it settled"))
         if self.active:
             place = "bucket views" if self._reduction.gradients_are_views else "copies"
             print(f"kernels: {self.kernels}; gradients: {place}")
@@ -107,7 +108,7 @@ class Fusion:
         del self._reduction
         if self._internals.ddp is not None:
             self._internals.restore_stock_reducer()
-            self._internals.resume_step(self._awaiting_backward)
+            self._internals.resume_step(self._accumulating, self._awaiting_backward)
 
     def before_forward(self) -> None:
         if not torch.is_grad_enabled():
@@ -116,10 +117,12 @@ class Fusion:
             self.close()
             self._stand_aside(obstacle)
         elif self._reduction.guard_views():
-            self._internals.resume_step(self._awaiting_backward and not self._synchronising)
+            # A forward that synchronises prepares the new reducer itself.
+            awaiting_backward = self._awaiting_backward and not self._synchronising
+            self._internals.resume_step(self._accumulating, awaiting_backward)
 
     def before_module(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        if self._warmup and self._synchronising:
+        if self._warmup and torch.is_grad_enabled():
             if self._device.type == "cuda" and torch.cuda.is_current_stream_capturing():
                 raise RuntimeError(
                     "a CUDA graph would outlive the buckets that planning replaces: run steps "
@@ -128,9 +131,10 @@ class Fusion:
             self._warmup.take_inputs(args, kwargs)
 
     def after_module(self) -> None:
-        if not self._synchronising:
+        if not torch.is_grad_enabled():
             return
-        self._awaiting_backward = True
+        self._awaiting_backward |= self._synchronising
+        self._accumulating |= not self._synchronising
         if self._warmup:
             self._warmup.trace(self._internals.ddp.module)
         if recorder := self._reduction.recorder:
@@ -139,14 +143,14 @@ class Fusion:
     def after_backward(self) -> None:
         if not self._reduction.take_step():
             return
-        self._awaiting_backward = False
+        self._awaiting_backward = self._accumulating = False
         if recorder := self._reduction.recorder:
             self._resume(recorder.end_step())
             recorder.begin_step()  # only now, so that our own work is in no step's time
 
     @property
     def _synchronising(self) -> bool:
-        return torch.is_grad_enabled() and bool(self._internals.ddp.require_backward_grad_sync)
+        return bool(self._internals.ddp.require_backward_grad_sync)
 
     def _resume(self, step: Any) -> None:
         try:
@@ -157,7 +161,8 @@ class Fusion:
             self._reduction.use(plan.layout, plan.routes)
             self._state = State.SETTLED
             if self._rank == 0:
-                announce(logging.INFO, f"{plan.summary()}; kernels: {self.kernels}")
+                source = "" if self.config.plan is None else "a saved plan: "
+                announce(logging.INFO, f"{source}{plan.summary()}; kernels: {self.kernels}")
 
     def _end_warmup(self) -> None:
         if warmup := self._warmup:

@@ -51,7 +51,7 @@ def agree(
             "deterministic": torch.are_deterministic_algorithms_enabled(),
             "has_run": internals.has_run,
         }
-    except ValueError as error:
+    except Exception as error:  # whatever it is, the other ranks are waiting to hear
         mine = {"error": str(error), "kind": type(error).__name__}
 
     everyone = peers.gather(mine)

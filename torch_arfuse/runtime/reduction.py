@@ -78,8 +78,6 @@ class Reduction:
     def take_step(self) -> bool:
         """Whether the buckets were sent since the last call."""
         sent, self._sent = self._sent, False
-        if sent and self._views:
-            self._views.after_backward()
         return sent
 
     def _watched(self) -> list[Tensor]:
@@ -106,7 +104,7 @@ class Reduction:
         if index == 0:
             self._factor = 1 / self._divisor()
         if self._views and compat.in_backward():
-            self._views.bring_home(index, bucket.buffer())
+            self._views.before_send(index, bucket.buffer())
         if bucket.is_last():
             self._sent = True
             if self.recorder:

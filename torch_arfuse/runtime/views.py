@@ -55,12 +55,7 @@ class BucketViews:
         self._addresses = [list(map(Tensor.data_ptr, views)) for views in self._views]
         self._references = self._count_references()
         self._users = self._count_users()
-        self._used = False
-
-    def after_backward(self) -> None:
-        if not self._used:  # from now on the reducer has a second view of each, for its results
-            self._used = True
-            self._users = [n + len(v) for n, v in zip(self._users, self._views, strict=True)]
+        self._unsent = set(range(len(buckets)))
 
     def held(self) -> bool:
         if self._count_references() != self._references or self._count_users() != self._users:
@@ -74,13 +69,17 @@ class BucketViews:
             ]
         )
 
-    def bring_home(self, index: int, bucket: Tensor) -> None:
+    def before_send(self, index: int, bucket: Tensor) -> None:
+        if index in self._unsent:  # the reducer is about to keep a second view of each, as output
+            self._unsent.remove(index)
+            self._users[index] += len(self._views[index])
+        if list(map(Tensor.data_ptr, self._views[index])) != self._addresses[index]:
+            self._bring_home(index, bucket)
+
+    def _bring_home(self, index: int, bucket: Tensor) -> None:
         """Undo ``p.grad.data = ...`` since forward, which moves the reducer's own view away."""
-        views, addresses = self._views[index], self._addresses[index]
-        if list(map(Tensor.data_ptr, views)) == addresses:
-            return
         offset = 0
-        for parameter, view in zip(self._parameters[index], views, strict=True):
+        for parameter, view in zip(self._parameters[index], self._views[index], strict=True):
             strides = torch.empty_like(parameter, device="meta").stride()
             home = bucket.detach().view(view.dtype).as_strided(view.shape, strides, offset)
             if home.data_ptr() != view.data_ptr():

@@ -4,6 +4,7 @@
 gets there equally often, whatever it does in between, so only there do the ranks talk.
 """
 
+import math
 from collections.abc import Callable, Generator, Sequence
 from dataclasses import replace
 from typing import Any, TypeVar
@@ -158,6 +159,8 @@ class Warmup:
 
     def _plan_from_timings(self, probed: CostModel, delay: Difference) -> Plan:
         assert self.graph is not None, "set by the first step"
+        if not math.isfinite(self.graph.backward_s):
+            raise RuntimeError("no forward went through the wrapper, so no step could be timed")
         self.cost = fit_slowdown(self.graph, probed, self._ddp_layout, delay.mean_s, delay.error_s)
         plan = self._priced(self._config.planner_object.layout(self.graph, self.cost))
         # DDP's layout need not be a cutting of the ready order, so the search may not cover it.

@@ -44,13 +44,16 @@ class Capture:
 
     def graph(self, module: nn.Module, gradients: Sequence[Gradient]) -> BackwardGraph:
         twin = self._fake_copy(module, _without_user_hooks(module))
+        for real, copied in zip(module.modules(), twin.modules(), strict=True):
+            if real.forward is copied.forward:
+                raise ValueError(f"a {type(real).__name__}'s forward was replaced by a closure")
         by_name = dict(twin.named_parameters())
         live = [gradient for gradient in gradients if by_name[gradient.name].requires_grad]
         parameters = [by_name[gradient.name] for gradient in live]
         device_type = parameters[0].device.type
 
         def step(*_: Tensor) -> tuple[Tensor, Sequence[Tensor | None]]:
-            with _OperatorLimit():
+            with _Guard(module):
                 output = twin(*self._args, **self._kwargs)
                 outputs = [tensor for tensor in compat.find_tensors(output) if tensor.requires_grad]
                 if not outputs:
@@ -107,14 +110,19 @@ def _isolated(device: torch.device) -> Iterator[None]:
         np.random.set_state(numpy_state)
 
 
-class _OperatorLimit(compat.TorchDispatchMode):
-    """Gives up on a long unrolled loop, which would take minutes to trace."""
+class _Guard(compat.TorchDispatchMode):
+    """Stops a trace that reaches the real model through a closure, or would take minutes."""
 
-    count = 0
+    def __init__(self, module: nn.Module) -> None:
+        super().__init__()
+        self._real = {id(tensor) for tensor in (*module.parameters(), *module.buffers())}
+        self._count = 0
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        self.count += func.namespace != "prim"
-        if self.count > MAX_OPERATORS:
+        if not self._real.isdisjoint(map(id, compat.find_tensors((args, kwargs)))):
+            raise ValueError("forward reaches the model through a closure or a global")
+        self._count += func.namespace != "prim"
+        if self._count > MAX_OPERATORS:
             raise ValueError(f"a step has more than {MAX_OPERATORS:,} operators")
         return func(*args, **(kwargs or {}))
 
