@@ -13,7 +13,7 @@ import subprocess
 import sys
 import time
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 
 INTERFACE = "uplink"
 
@@ -84,7 +84,10 @@ def launch(names: list[str], ranks_per_host: int, script: list[str], label: str)
     finally:
         for process in processes:
             process.terminate()
-            process.wait()
+        for process in processes:
+            with suppress(subprocess.TimeoutExpired):
+                process.wait(10)
+            process.kill()  # a torchrun that is waiting for a dead peer ignores the first signal
 
 
 def main() -> int:

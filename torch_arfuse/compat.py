@@ -1,8 +1,10 @@
 """Every private torch name that the project uses, and every difference between torch versions."""
 
+import atexit
 import contextlib
 import functools
 import inspect
+import time
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
@@ -73,6 +75,16 @@ def in_backward() -> bool:
 def at_end_of_backward(callback: Callable[[], None]) -> None:
     """Callbacks run in the order queued. One queued by a comm hook precedes DDP's own."""
     torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+@functools.cache
+def let_gloo_finish_before_exit() -> None:
+    """Give up the GIL for a moment at exit.
+
+    Just after a collective ends, Gloo's thread takes the GIL to release its tensors. If the
+    interpreter has begun to shut down by then, the process aborts.
+    """
+    atexit.register(time.sleep, 0.05)
 
 
 def storage_users(tensor: Tensor) -> int:

@@ -7,6 +7,8 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from ..compat import let_gloo_finish_before_exit
+
 
 class Peers:
     """Sends tensors on the model's own device, whichever device is current."""
@@ -16,6 +18,7 @@ class Peers:
         self.device = device
         self.rank = group.rank()
         self.size = group.size()
+        let_gloo_finish_before_exit()
 
     def max(self, values: Sequence[float]) -> list[float]:
         return self._reduce(values, dist.ReduceOp.MAX)
