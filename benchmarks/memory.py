@@ -2,14 +2,14 @@
 
     torchrun --nproc-per-node 2 benchmarks/memory.py resnet50 arfuse
 
-A process has one peak, so launch once for each wrapper. On a GPU this is the allocator's peak; on
-the CPU, the resident size of the process.
+A process has one peak, so launch once for each wrapper. The figure is the memory of live tensors.
 """
 
 import argparse
 import resource
 from collections.abc import Callable
 from functools import partial
+from itertools import accumulate
 
 import torch
 import torch.distributed as dist
@@ -27,22 +27,33 @@ WRAPPERS: dict[str, Callable[[nn.Module], nn.Module]] = {
 }
 
 
+def train(name: str, wrapper: str, device: torch.device) -> None:
+    workload = WORKLOADS[name]
+    trainer = Trainer(WRAPPERS[wrapper](workload.model().to(device)), workload.batch(), device)
+    for _ in range(42):
+        trainer.step()
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     parser.add_argument("workload", choices=WORKLOADS)
     parser.add_argument("wrapper", choices=WRAPPERS)
+    parser.add_argument("--resident", action="store_true", help="on the CPU: the whole process")
     args = parser.parse_args()
     device = start_job()
-    workload = WORKLOADS[args.workload]
-    trainer = Trainer(WRAPPERS[args.wrapper](workload.model().to(device)), workload.batch(), device)
-    for _ in range(42):
-        trainer.step()
     if device.type == "cuda":
+        train(args.workload, args.wrapper, device)
         peak_mb = torch.cuda.max_memory_allocated() / 2**20
-    else:
+    elif args.resident:
+        train(args.workload, args.wrapper, device)
         peak_mb = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**10
+    else:
+        with torch.autograd.profiler.profile(profile_memory=True) as profile:
+            train(args.workload, args.wrapper, device)
+        events = sorted(profile.kineto_results.events(), key=lambda event: event.start_ns())
+        peak_mb = max(accumulate(e.nbytes() for e in events if e.name() == "[memory]")) / 2**20
     if dist.get_rank() == 0:
         print(f"{args.workload}, {args.wrapper}: peak {peak_mb:.0f} MiB. {setting(device)}")
     dist.destroy_process_group()

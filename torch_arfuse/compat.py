@@ -314,7 +314,10 @@ def _exact_reducer(
     batched_copy: bool,
 ) -> Any:
     cap = dist._DEFAULT_FIRST_BUCKET_BYTES  # no cap has any effect here
-    arguments = [parameters, buckets, [cap] * len(buckets), group, sparse, cap, find_unused, views]
+    # Unless it looks for unused parameters, a reducer gets its buckets from its one rebuild. It
+    # then starts with a token bucket, so that the gradients are allocated and moved just once.
+    first = buckets if find_unused else [buckets[0][:1]]
+    arguments = [parameters, first, [cap] * len(first), group, sparse, cap, find_unused, views]
     arguments += [names, cap, False, False, []]
     if "batched_grad_copy" in inspect.signature(DistributedDataParallel.__init__).parameters:
         arguments.append(batched_copy)

@@ -40,14 +40,19 @@ class Optimal(Planner):
     name = "optimal"
 
     def layout(self, graph: BackwardGraph, cost: CostModel) -> Layout:
-        layouts = [best_cuts(graph.gradients, graph.backward_s, cost)]
         kinds = _by_kind(graph.gradients)
+        layouts = [best_cuts(graph.gradients, graph.backward_s, cost)]
         if len(kinds) > 1:
             # Where dtypes alternate, the ready order forces a cut at each change. Planning each
             # dtype alone gives a second order, in which a gradient waits for others of its kind.
-            groups = [names for kind in kinds for names in best_cuts(kind, graph.backward_s, cost)]
+            groups = [
+                names
+                for kind in kinds
+                for names in best_cuts(kind, graph.backward_s, cost, work_limit=0)
+            ]
             order = [graph.by_name[name] for names in _as_ready(graph, groups) for name in names]
-            layouts.append(best_cuts(order, graph.backward_s, cost))
+            if tuple(order) != graph.gradients:
+                layouts.append(best_cuts(order, graph.backward_s, cost))
         return min(layouts, key=lambda layout: simulate(graph, cost, layout).step_s)
 
 

@@ -24,18 +24,19 @@ from .link import Floats
 _TIE = 1e-12  # relative: steps this close are equal
 
 # At most this / gradients^2 plans are kept per cut, which bounds the run time on any input. The
-# search is exact while the fronts fit; past that, the plans with the lowest bounds go on.
-_WORK_LIMIT = 8e7
+# search is exact while the fronts fit; past that, an even spread of each front goes on.
+_WORK_LIMIT = 6e7
 
 
 def best_cuts(
     order: Sequence[Gradient], backward_s: float, cost: CostModel, work_limit: float = _WORK_LIMIT
 ) -> Layout:
-    """The fastest layout whose groups are runs of ``order``."""
+    """The fastest layout whose groups are runs of ``order``; with no work allowed, a good one."""
     search = _Search(order, backward_s, cost)
     cuts, end_s = search.sweep(width=1, below_s=np.inf)
-    width = max(2, int(work_limit / len(order) ** 2))
-    cuts = search.sweep(width, below_s=end_s * (1 - _TIE))[0] or cuts
+    if work_limit:
+        width = max(3, int(work_limit / len(order) ** 2))
+        cuts = search.sweep(width, below_s=end_s * (1 - _TIE))[0] or cuts
     return tuple(tuple(g.name for g in order[start:end]) for start, end in pairwise(cuts))
 
 
@@ -123,4 +124,8 @@ def _survivors(
     rows = rows[np.argsort(lost_s[rows], kind="stable")]
     best_before_s = np.minimum.accumulate(np.append(np.inf, wall_s[rows]))[:-1]
     rows = rows[wall_s[rows] < best_before_s * (1 - _TIE)]
-    return rows[np.argsort(bound_s[rows], kind="stable")[:width]]
+    ranked = rows[np.argsort(bound_s[rows], kind="stable")]
+    if len(rows) <= width:
+        return ranked
+    spread = rows[np.linspace(0, len(rows) - 1, width - 1).astype(np.intp)]
+    return np.append(ranked[0], spread[spread != ranked[0]])

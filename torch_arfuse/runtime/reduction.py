@@ -1,5 +1,6 @@
 """The buckets that a DDP has right now, and the hook on them."""
 
+import ctypes
 from collections.abc import Callable, Mapping, Sequence
 
 import torch.distributed as dist
@@ -91,6 +92,8 @@ class Reduction:
         internals = self._internals
         self._views = None  # so that each old bucket is freed as soon as its gradients have moved
         self._buckets, self._read_back = buckets, []
+        if self._peers.device.type == "cpu":
+            _return_free_memory()
         with gradients_defined(self._watched()):
             views = self._guarded_views or self._asked_for_views
             internals.set_buckets(buckets, views, self._on_bucket)
@@ -122,3 +125,9 @@ class Reduction:
         self._read_back.append(found)
         if self._buckets is not None and found != self._buckets[bucket.index()]:
             raise RuntimeError(f"DDP's bucket {bucket.index()} is not the group that was planned")
+
+
+def _return_free_memory() -> None:
+    """glibc maps large buckets afresh while it keeps the freed activations, which adds the two."""
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)

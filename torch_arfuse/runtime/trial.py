@@ -6,8 +6,8 @@ from itertools import cycle
 
 from .estimate import Difference
 
-ROUND = (True, False, False, True) * 2
-"""Which steps run the plan. Drift cancels, and both sides get new buckets about equally often."""
+ROUND = (True, True, False, False) * 2
+"""Which steps run the plan. A first step on new buckets is slower, so it is paired with one."""
 MAX_ROUNDS = 3
 
 # In standard errors: enough to drop a plan at the end, and enough to stop early either way.

@@ -125,7 +125,8 @@ class Warmup:
                 break
         self.trial = result
         assert self.graph is not None, "set by the first step"
-        self.graph = replace(self.graph, outside_s=timings.pool_outside_s(self._peers, steps))
+        outside_s = timings.pool_outside_s(self._peers, steps[1::2])  # not those on new buckets
+        self.graph = replace(self.graph, outside_s=outside_s)
         winner = self._ddp_layout if result.plan_is_slower else plan.layout
         return self._decide(lambda: self._priced(winner, str(result)))
 
