@@ -2,6 +2,7 @@
 #include <algorithm>
 
 #include "numeric.h"
+#include "rows.h"
 
 #ifdef __x86_64__
 #include <immintrin.h>
@@ -151,4 +152,28 @@ ARFUSE_EXPORT void arfuse_scale_cast(void* dst, int dst_type, const void* src, i
       run_range(std::min(count, share * share_size), std::min(count, (share + 1) * share_size));
     }
   });
+}
+
+ARFUSE_EXPORT void arfuse_move_rows(void* dst, int dst_type, const void* src, int src_type,
+                                    int64_t count, double factor, const int64_t* rows,
+                                    int64_t width, int move, int threads, int /*level*/) {
+  using namespace arfuse;
+  with_types(dst_type, src_type, [&](auto dst_tag, auto src_tag) {
+    using Dst = decltype(dst_tag);
+    using Src = decltype(src_tag);
+#pragma omp parallel for num_threads(threads) if (count * width > 2 * kElementsPerThread)
+    for (int64_t index = 0; index < count; ++index) {
+      move_row(static_cast<Dst*>(dst), static_cast<const Src*>(src), rows, index, width,
+               Math<Dst, Src>(factor), move, 0, 1);
+    }
+  });
+}
+
+ARFUSE_EXPORT void arfuse_changed_rows(bool* changed, const void* table, const void* base,
+                                       int64_t count, int64_t bytes, int threads, int /*level*/) {
+  using namespace arfuse;
+#pragma omp parallel for num_threads(threads) if (count * bytes > 8 * kElementsPerThread)
+  for (int64_t row = 0; row < count; ++row) {
+    changed[row] = row_differs(table, base, row, bytes, 0, 1);
+  }
 }

@@ -4,18 +4,50 @@
 #include <algorithm>
 
 #include "grid.h"
+#include "rows.h"
 
 namespace arfuse {
 namespace {
 
 constexpr int kBlockThreads = 256;
-constexpr int64_t kMaxBlocks = 1 << 20;  // past this, a thread takes several packs
+constexpr int64_t kMaxBlocks = 1 << 20;  // past this, a thread takes several packs or rows
+constexpr int kWarp = 32;
+
+unsigned blocks_for(int64_t threads) {
+  return std::min((threads + kBlockThreads - 1) / kBlockThreads, kMaxBlocks);
+}
 
 template <class Dst, class Src>
 __global__ void __launch_bounds__(kBlockThreads)
     scale_cast_kernel(Dst* dst, const Src* src, Split parts, Math<Dst, Src> factor) {
   scale_cast_share(dst, src, parts, factor, int64_t{blockIdx.x} * kBlockThreads + threadIdx.x,
                    int64_t{gridDim.x} * kBlockThreads);
+}
+
+// A warp takes a row at a time.
+template <class Visit>
+__device__ void for_each_row(int64_t count, Visit visit) {
+  const int64_t first = (int64_t{blockIdx.x} * kBlockThreads + threadIdx.x) / kWarp;
+  const int64_t warps = int64_t{gridDim.x} * kBlockThreads / kWarp;
+  for (int64_t row = first; row < count; row += warps) visit(row, int(threadIdx.x % kWarp));
+}
+
+template <class Dst, class Src>
+__global__ void __launch_bounds__(kBlockThreads)
+    move_rows_kernel(Dst* dst, const Src* src, const int64_t* rows, int64_t count, int64_t width,
+                     Math<Dst, Src> factor, int move) {
+  for_each_row(count, [&](int64_t index, int lane) {
+    move_row(dst, src, rows, index, width, factor, move, lane, kWarp);
+  });
+}
+
+__global__ void __launch_bounds__(kBlockThreads)
+    changed_rows_kernel(bool* changed, const void* table, const void* base, int64_t count,
+                        int64_t bytes) {
+  for_each_row(count, [&](int64_t row, int lane) {
+    const bool any = __any_sync(~0u, row_differs(table, base, row, bytes, lane, kWarp));
+    if (lane == 0) changed[row] = any;
+  });
 }
 
 // Runs `call` on `device`. The caller puts its own device back: done here, that could create a
@@ -52,11 +84,40 @@ ARFUSE_EXPORT const char* arfuse_scale_cast(void* dst, int dst_type, const void*
       Dst* to = static_cast<Dst*>(dst);
       const Src* from = static_cast<const Src*>(src);
       const Split parts = split(to, from, count);
-      const int64_t threads = std::max(parts.packs, parts.singles);
-      const unsigned blocks = std::min((threads + kBlockThreads - 1) / kBlockThreads, kMaxBlocks);
+      const unsigned blocks = blocks_for(std::max(parts.packs, parts.singles));
       scale_cast_kernel<Dst, Src><<<blocks, kBlockThreads, 0, static_cast<cudaStream_t>(stream)>>>(
           to, from, parts, Math<Dst, Src>(factor));
     });
+    return cudaGetLastError();
+  });
+}
+
+ARFUSE_EXPORT const char* arfuse_move_rows(void* dst, int dst_type, const void* src, int src_type,
+                                           int64_t count, double factor, const int64_t* rows,
+                                           int64_t width, int move, int device, void* stream) {
+  using namespace arfuse;
+  if (count == 0) return nullptr;
+  return on_device(device, [&] {
+    with_types(dst_type, src_type, [&](auto dst_tag, auto src_tag) {
+      using Dst = decltype(dst_tag);
+      using Src = decltype(src_tag);
+      move_rows_kernel<Dst, Src>
+          <<<blocks_for(count * kWarp), kBlockThreads, 0, static_cast<cudaStream_t>(stream)>>>(
+              static_cast<Dst*>(dst), static_cast<const Src*>(src), rows, count, width,
+              Math<Dst, Src>(factor), move);
+    });
+    return cudaGetLastError();
+  });
+}
+
+ARFUSE_EXPORT const char* arfuse_changed_rows(bool* changed, const void* table, const void* base,
+                                              int64_t count, int64_t bytes, int device,
+                                              void* stream) {
+  using namespace arfuse;
+  if (count == 0) return nullptr;
+  return on_device(device, [&] {
+    changed_rows_kernel<<<blocks_for(count * kWarp), kBlockThreads, 0,
+                          static_cast<cudaStream_t>(stream)>>>(changed, table, base, count, bytes);
     return cudaGetLastError();
   });
 }

@@ -93,7 +93,7 @@ ARFUSE_INLINE Dst scale_cast(Src x, Math<Dst, Src> factor) {
   }
 }
 
-// Calls `visit` with a value of the type that `code` names in kernels.py.
+// Calls `visit` with a value of the type that `code` names in kernels/library.py.
 template <class Visit>
 void with_type(int code, Visit visit) {
   switch (code) {

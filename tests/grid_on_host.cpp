@@ -1,5 +1,6 @@
 // Runs every thread of the CUDA kernel's grid in turn, on the CPU.
 #include "../csrc/grid.h"
+#include "../csrc/rows.h"
 
 ARFUSE_EXPORT int64_t run_grid(void* dst, int dst_type, const void* src, int src_type,
                                int64_t count, double factor, int64_t threads) {
@@ -15,4 +16,28 @@ ARFUSE_EXPORT int64_t run_grid(void* dst, int dst_type, const void* src, int src
     }
   });
   return singles;
+}
+
+constexpr int kWarp = 32;
+
+ARFUSE_EXPORT void run_move_rows(void* dst, int dst_type, const void* src, int src_type,
+                                 int64_t count, double factor, const int64_t* rows, int64_t width,
+                                 int move) {
+  arfuse::with_types(dst_type, src_type, [&](auto dst_tag, auto src_tag) {
+    for (int64_t thread = 0; thread < count * kWarp; ++thread) {
+      arfuse::move_row(static_cast<decltype(dst_tag)*>(dst),
+                       static_cast<const decltype(src_tag)*>(src), rows, thread / kWarp, width,
+                       factor, move, thread % kWarp, kWarp);
+    }
+  });
+}
+
+ARFUSE_EXPORT void run_changed_rows(bool* changed, const void* table, const void* base,
+                                    int64_t count, int64_t bytes) {
+  for (int64_t row = 0; row < count; ++row) {
+    changed[row] = false;
+    for (int lane = 0; lane < kWarp; ++lane) {
+      changed[row] |= arfuse::row_differs(table, base, row, bytes, lane, kWarp);
+    }
+  }
 }

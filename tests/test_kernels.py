@@ -10,8 +10,9 @@ import pytest
 import torch
 
 from torch_arfuse import kernels
+from torch_arfuse.kernels import library
 
-DTYPES = list(kernels._TYPE_CODES)
+DTYPES = list(library.TYPE_CODES)
 PAIRS = pytest.mark.parametrize(
     ("source", "target"), list(itertools.product(DTYPES, DTYPES)), ids=str
 )
@@ -19,22 +20,26 @@ CUDA = pytest.param("cuda", marks=pytest.mark.gpu)
 
 
 @pytest.fixture(scope="module")
-def run_grid(tmp_path_factory):
+def on_host(tmp_path_factory):
+    """What the threads of the CUDA kernels run, compiled for the CPU."""
     if not shutil.which("c++"):
         pytest.skip("needs a C++ compiler")
-    library = tmp_path_factory.mktemp("grid") / "grid.so"
+    path = tmp_path_factory.mktemp("grid") / "grid.so"
     flags = "-std=c++17 -O2 -shared -fPIC -fno-strict-aliasing -fsanitize=alignment"
     flags += " -fsanitize-undefined-trap-on-error"
     source = Path(__file__).with_name("grid_on_host.cpp")
-    subprocess.run(["c++", *flags.split(), source, "-o", library], check=True, timeout=120)
-    function = ctypes.CDLL(str(library)).run_grid
-    function.argtypes, function.restype = (
-        (*kernels._COMMON_ARGUMENTS, ctypes.c_int64),
-        ctypes.c_int64,
-    )
+    subprocess.run(["c++", *flags.split(), source, "-o", path], check=True, timeout=120)
+    return ctypes.CDLL(str(path))
+
+
+@pytest.fixture(scope="module")
+def run_grid(on_host):
+    function = on_host.run_grid
+    function.argtypes = (*library.SIGNATURES["scale_cast"], ctypes.c_int64)
+    function.restype = ctypes.c_int64
 
     def run(dst, src, factor, threads=7):
-        to, source = ((t.data_ptr(), kernels._TYPE_CODES[t.dtype]) for t in (dst, src))
+        to, source = ((t.data_ptr(), library.TYPE_CODES[t.dtype]) for t in (dst, src))
         return function(*to, *source, src.numel(), factor, threads)
 
     return run
@@ -51,11 +56,11 @@ def implementation(request, monkeypatch):
         device, _, level = request.param.partition("-")
         if level:
             lower = {"AVX512": 1, "AVX2": 1} if level == "avx2" else {}
-            monkeypatch.setattr(kernels, "_VECTOR_LEVELS", lower)
-        kernels._kernel_for.cache_clear()
+            monkeypatch.setattr(library, "_VECTOR_LEVELS", lower)
+        library._kernels_for.cache_clear()
         assert kernels.backend(device).name == "extension", kernels.backend(device)
         yield device, kernels.scale_cast
-        kernels._kernel_for.cache_clear()
+        library._kernels_for.cache_clear()
 
 
 def reference(src, target, factor):
@@ -153,16 +158,16 @@ def test_a_missing_or_broken_extension(tmp_path, monkeypatch, content, reason):
     if content:
         (tmp_path / "libarfuse_cpu.so").write_bytes(content)
     monkeypatch.setattr("torch_arfuse.__path__", [str(tmp_path)])
-    monkeypatch.setattr(kernels, "_kernel_for", kernels._kernel_for.__wrapped__)
+    monkeypatch.setattr(library, "_kernels_for", library._kernels_for.__wrapped__)
     assert kernels.backend().name == "torch" and reason in kernels.backend().reason
     assert kernels.scale_(torch.ones(3), 0.5).tolist() == [0.5] * 3
 
 
 @pytest.mark.skipif(not shutil.which("nvcc") or torch.cuda.is_available(), reason="nvcc, no GPU")
 def test_the_cuda_library_reports_errors():
-    library = kernels._load("cuda")
-    library.arfuse_check_device.restype = ctypes.c_char_p
-    assert b"CUDA" in library.arfuse_check_device(0)
+    cuda = library._load("cuda")
+    cuda.arfuse_check_device.restype = ctypes.c_char_p
+    assert b"CUDA" in cuda.arfuse_check_device(0)
 
 
 @pytest.mark.gpu
@@ -178,3 +183,54 @@ def test_the_callers_stream_and_device():
             kernels.scale_(tensor, 3)
             assert torch.cuda.current_device() == 0
         assert tensor.min().item() == 3
+
+
+@pytest.fixture(params=["cpu", "torch", "warps-on-cpu", CUDA])
+def row_device(request, monkeypatch):
+    if request.param in ("cpu", "cuda"):
+        assert kernels.backend(request.param).name == "extension"
+        return request.param
+    functions = "left out"
+    if request.param == "warps-on-cpu":
+        on_host = request.getfixturevalue("on_host")
+        functions = {name: on_host[f"run_{name}"] for name in ("move_rows", "changed_rows")}
+        for name, function in functions.items():
+            function.argtypes = library.SIGNATURES[name]
+    monkeypatch.setattr(library, "_kernels_for", lambda device: functions)
+    return "cpu"
+
+
+@pytest.mark.parametrize(
+    ("dtype", "wire"),
+    [*zip(DTYPES, DTYPES, strict=True), (torch.float32, torch.bfloat16)],
+    ids=str,
+)
+def test_moving_rows(row_device, dtype, wire):
+    torch.manual_seed(0)
+    for count, width in itertools.product((0, 1, 37), (1, 5, 100)):
+        table, rows = torch.randn(50, width).to(dtype), torch.randperm(50)[:count]
+        ours, there = table.to(row_device, copy=True), rows.to(row_device)
+        packed = torch.empty(count, width, dtype=wire, device=row_device)
+        expected = reference(table[rows], wire, 1 / 3)
+        assert_equal(kernels.gather_rows(packed, ours, there, 1 / 3), expected)
+        table[rows] += expected
+        assert_equal(kernels.scatter_rows(ours, there, packed, add=True), table)
+        table[rows] = expected.to(dtype)
+        assert_equal(kernels.scatter_rows(ours, there, packed), table)
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+def test_finding_changed_rows(row_device, dtype):
+    for width, offset in itertools.product((1, 3, 8, 260), (0, 1)):
+        table = torch.zeros(6 * width + 1, dtype=dtype, device=row_device)
+        table = table[offset:][: 6 * width].view(6, width)
+        table[1, 0], table[2, -1], table[4, width // 2] = 1, -0.0, torch.nan
+        assert kernels.changed_rows(table).tolist() == [0, 1, 1, 0, 1, 0]
+        base = table.clone()
+        table[1, 0], table[5, -1] = 0, 2
+        assert kernels.changed_rows(table, base).tolist() == [0, 1, 0, 0, 0, 1]
+
+
+def test_rows_that_do_not_fit():
+    with pytest.raises(ValueError, match="one row of the table for each packed row"):
+        kernels.gather_rows(torch.zeros(2, 3), torch.zeros(5, 3), torch.arange(3))

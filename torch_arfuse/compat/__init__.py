@@ -1,0 +1,49 @@
+"""Every private torch name that the project uses, and every difference between torch versions."""
+
+from .autograd import (
+    accumulator,
+    at_end_of_backward,
+    backward_id,
+    has_foreign_hooks,
+    hook_counter,
+    in_backward,
+    is_lookup,
+    lookup_indices,
+    will_run,
+)
+from .ddp import Buckets, DdpInternals, InterceptedDDP
+from .groups import (
+    AllgatherOptions,
+    all_gather_single,
+    let_gloo_finish_before_exit,
+    private_gloo,
+    reduce_scatter_single,
+    timeout_of,
+)
+from .tensors import (
+    MODULE_PARAMETERS,
+    check_and_unscale_,
+    chunk_cat,
+    foreach_add_,
+    foreach_mul_,
+    foreach_zero_,
+    identity_and_version,
+    leaves,
+    plain,
+    storage_users,
+    unobserved,
+    with_version,
+    without_subclass_hooks,
+)
+from .tracing import (
+    MODULE_HOOK_TABLES,
+    FakeCopyMode,
+    FakeTensorMode,
+    TorchDispatchMode,
+    anything_was_compiled,
+    compiled_code_runs_eagerly,
+    fake_tensor_mode,
+    find_tensors,
+    not_compiled,
+    uncompiled,
+)

@@ -1,0 +1,57 @@
+"""Fake tensors, module hooks and torch.compile."""
+
+import contextlib
+import sys
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+from torch._subclasses.fake_tensor import FakeCopyMode, FakeTensorMode
+from torch.nn.parallel.distributed import _find_tensors
+from torch.utils._python_dispatch import TorchDispatchMode
+
+_F = TypeVar("_F", bound=Callable[..., Any])
+
+MODULE_HOOK_TABLES = (
+    "_forward_pre_hooks",
+    "_forward_hooks",
+    "_backward_pre_hooks",
+    "_backward_hooks",
+)
+
+
+def find_tensors(output: object) -> list[Tensor]:
+    """The tensors that DDP sees in a model's output."""
+    return list(_find_tensors(output))
+
+
+def fake_tensor_mode() -> FakeTensorMode:
+    """A mode that runs no real kernel, and raises if an extension asks for a tensor's address."""
+    from torch._functorch import config
+
+    with config.patch(fake_tensor_allow_unsafe_data_ptr_access=False):
+        return FakeTensorMode(allow_non_fake_inputs=True, allow_fallback_kernels=False)
+
+
+def not_compiled(function: _F) -> _F:
+    """Hide ``function`` and all that it calls from torch.compile."""
+    return torch._disable_dynamo(function)  # type: ignore[return-value]
+
+
+@contextlib.contextmanager
+def compiled_code_runs_eagerly() -> Iterator[None]:
+    with (
+        torch.compiler.set_stance("force_eager"),
+        torch._dynamo.config.patch(error_on_nested_fx_trace=False),
+    ):
+        yield
+
+
+def uncompiled(module: torch.nn.Module) -> torch.nn.Module:
+    """The module inside ``torch.compile(module)``; any other module as it is."""
+    return getattr(module, "_orig_mod", module)
+
+
+def anything_was_compiled() -> bool:
+    return bool(getattr(sys.modules.get("torch._dynamo.convert_frame"), "FRAME_COUNTER", 0))
