@@ -1,4 +1,5 @@
 import json
+from dataclasses import replace
 from pathlib import Path
 from unittest import mock
 
@@ -21,6 +22,12 @@ PLAN = Plan(
     measured=True,
     notes=("a note",),
 )
+VERSION_2 = VERSION_1.with_name("plan_v2.json")
+
+
+def test_format_version_2_opens_whole():
+    groups = (PLAN.groups[0], Group(("stém.weight",), "rows", dense_part_before=0))
+    assert Plan.load(VERSION_2) == replace(PLAN, groups=groups)
 
 
 def test_format_version_1_opens_whole():
@@ -50,7 +57,7 @@ def test_a_failed_save_leaves_the_old_file(tmp_path):
     ("damage", "message"),
     [
         (lambda plan: plan.pop("format"), "not a plan"),
-        (lambda plan: plan.update(version=2), "version 2.*upgrade"),
+        (lambda plan: plan.update(version=3), "version 3.*upgrade"),
         (lambda plan: plan.pop("groups"), '"groups" is missing'),
         (lambda plan: plan["groups"][0].update(params="head.bias"), "type list"),
         (lambda plan: plan["groups"][0]["params"].pop(), "'head.weight' is in no group"),
@@ -59,10 +66,13 @@ def test_a_failed_save_leaves_the_old_file(tmp_path):
         (lambda plan: plan["groups"].append({"params": [], "route": "flat"}), "group 2 is empty"),
         (lambda plan: plan["parameters"]["head.bias"].update(dtype="float64"), "mixes"),
         (lambda plan: plan.update(predicted_step_s="fast"), "predicted_step_s"),
+        (lambda plan: plan["groups"][0].update(route="rows"), "for one table"),
+        (lambda plan: plan["groups"][1].update(dense_part_before=2), "a group from 0 to 1"),
+        (lambda plan: plan["groups"][0].update(dense_part_before=0), "must be null"),
     ],
 )
 def test_a_damaged_plan(tmp_path, damage, message):
-    damage(data := json.loads(VERSION_1.read_bytes()))
+    damage(data := json.loads(VERSION_2.read_bytes()))
     (path := tmp_path / "plan.json").write_text(json.dumps(data))
     with pytest.raises(PlanError, match=rf"plan\.json: .*{message}"):
         Plan.load(path)

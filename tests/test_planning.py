@@ -17,7 +17,6 @@ from torch_arfuse.planning import (
     TailBudget,
     simulate,
 )
-from torch_arfuse.planning.graph import can_share_group
 from torch_arfuse.planning.slowdown import fit_slowdown
 from torch_arfuse.planning.unmeasured import assumed_cost, safest_layout
 
@@ -61,7 +60,7 @@ def every_cutting(gradients):
         groups = [[gradients[0]]]
         for gradient, cut in zip(gradients[1:], cuts, strict=True):
             groups.append([gradient]) if cut else groups[-1].append(gradient)
-        if all(can_share_group(group[0], other) for group in groups for other in group[1:]):
+        if all(other.kind == group[0].kind for group in groups for other in group[1:]):
             yield tuple(tuple(gradient.name for gradient in group) for group in groups)
 
 

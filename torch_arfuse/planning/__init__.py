@@ -1,7 +1,7 @@
 """Graphs, link curves, the simulator, planners and plans. numpy only: no processes, no devices."""
 
 from .cost import FLAT, CostModel
-from .graph import BackwardGraph, Gradient, Layout
+from .graph import ROWS, BackwardGraph, Gradient, Layout
 from .link import Link
 from .plan import Group, Parameter, Plan, PlanError
 from .planners import PLANNERS, ByIndex, BySize, EqualCompute, Optimal, Planner, TailBudget
@@ -10,6 +10,7 @@ from .simulator import Timeline, simulate
 __all__ = [
     "FLAT",
     "PLANNERS",
+    "ROWS",
     "BackwardGraph",
     "ByIndex",
     "BySize",

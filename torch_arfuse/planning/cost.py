@@ -46,10 +46,11 @@ class CostModel:
     def wire_bytes(self, gradient: Gradient) -> float:
         if gradient.sparse:
             return 0.0  # unknown until it exists, and the same under every plan
+        sent_bytes = gradient.size_bytes * gradient.sent_share
         if self.wire_dtype is None or gradient.dtype not in _REAL_ITEMSIZE:
-            return gradient.size_bytes
+            return sent_bytes
         share = _REAL_ITEMSIZE[self.wire_dtype] / _REAL_ITEMSIZE[gradient.dtype]
-        return gradient.size_bytes * min(1.0, share)
+        return sent_bytes * min(1.0, share)
 
     def route(self, wire_bytes: float) -> str:
         """The fastest route for a group of this size."""

@@ -1,11 +1,18 @@
 """The backward-order graph: when each gradient exists, and how large it is."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 
 Layout = tuple[tuple[str, ...], ...]
 """Parameter names by group, in the order that the groups are sent."""
+
+ROWS = "rows"
+"""The route of a table that sends only the rows that were touched."""
+DENSE_PART = "dense part"
+"""What a tied table on that route sends ahead. In a plan it belongs to the table's group."""
+SHARDED = "sharded"
+"""Reduce-scattered, for a sharded optimizer. In a plan such a group is like any other."""
 
 
 @dataclass(frozen=True)
@@ -25,6 +32,22 @@ class Gradient:
     """Memory that backward reads and writes before this gradient exists."""
     ready_s: float = 0.0
     """From the start of backward, with no communication running."""
+    lookups: int = 0
+    """The number of indices that forward looks up in this parameter."""
+    dense_ready_s: float | None = None
+    """If it has other users too: when their part of the gradient exists."""
+    route: str = ""
+    """Set if it cannot travel with ordinary gradients."""
+    part_of: str = ""
+    """For a dense part, its table."""
+    sent_share: float = 1.0
+    """Its load on the link, as a share of that of its allreduce."""
+
+    @property
+    def kind(self) -> tuple[str, ...]:
+        """Gradients of one kind can share a group: a DDP bucket is one flat, dense tensor."""
+        alone = self.sparse or self.route in (ROWS, DENSE_PART)
+        return self.dtype, self.route, self.name if alone else ""
 
 
 @dataclass(frozen=True)
@@ -50,7 +73,10 @@ class BackwardGraph:
         gradients = tuple(sorted(timed, key=lambda gradient: gradient.ready_s))
         return replace(self, gradients=gradients, backward_s=backward_s, outside_s=outside_s)
 
-
-def can_share_group(first: Gradient, second: Gradient) -> bool:
-    """A DDP bucket is one flat tensor: one dtype, and nothing sparse."""
-    return first.dtype == second.dtype and not first.sparse and not second.sparse
+    def sharded(self, names: Collection[str]) -> "BackwardGraph":
+        """This graph with some gradients reduce-scattered, which is half of an allreduce."""
+        gradients = (
+            replace(g, route=SHARDED, sent_share=0.5) if g.name in names else g
+            for g in self.gradients
+        )
+        return replace(self, gradients=tuple(gradients))

@@ -3,10 +3,10 @@
 import os
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from .cost import FLAT, CostModel
-from .graph import BackwardGraph, Gradient, Layout
+from .graph import DENSE_PART, ROWS, BackwardGraph, Gradient, Layout
 from .simulator import simulate
 
 
@@ -19,6 +19,8 @@ class Group:
     params: tuple[str, ...]
     """Names as the wrapped module's ``named_parameters()`` gives them."""
     route: str = FLAT
+    dense_part_before: int | None = None
+    """For a tied table on the rows route: the group that its dense part is sent ahead of."""
 
 
 @dataclass(frozen=True)
@@ -64,14 +66,36 @@ class Plan:
             if len(dtypes) != 1:
                 fault = f"mixes {' and '.join(dtypes)}" if dtypes else "is empty"
                 raise PlanError(f"the plan is inconsistent: group {index} {fault}")
+            shapes = [self.parameters[name].shape for name in group.params]
+            if group.route == ROWS and (len(shapes) != 1 or len(shapes[0]) != 2 or 0 in shapes[0]):
+                raise PlanError(
+                    f"the plan is inconsistent: group {index} takes the route {ROWS!r}, which is "
+                    "for one table of two dimensions"
+                )
+            allowed = range(index + 1 if group.route == ROWS else 0)
+            if group.dense_part_before not in (None, *allowed):
+                raise PlanError(
+                    f"the plan is inconsistent: dense_part_before of group {index} must be null "
+                    f"or, on the route {ROWS!r}, a group from 0 to {index}"
+                )
 
     @classmethod
     def priced(cls, layout: Layout, planner: str, graph: BackwardGraph, cost: CostModel) -> "Plan":
         """A plan for ``layout``, with the simulator's routes and step time."""
         timeline = simulate(graph, cost, layout)
+        groups: list[Group] = []
+        dense_parts: dict[str, int] = {}
+        for names, transfer in zip(layout, timeline.transfers, strict=True):
+            first = graph.by_name[names[0]]
+            if first.route == DENSE_PART:
+                dense_parts[first.part_of] = len(groups)
+            elif first.route == ROWS:
+                groups.append(Group(names, ROWS, dense_parts.get(first.name)))
+            else:
+                groups.append(Group(names, transfer.route))
         return cls(
-            groups=tuple(map(Group, layout, (t.route for t in timeline.transfers))),
-            parameters={g.name: Parameter.of(g) for g in graph.gradients},
+            groups=tuple(groups),
+            parameters={g.name: Parameter.of(g) for g in graph.gradients if not g.part_of},
             planner=planner,
             predicted_step_s=timeline.step_s,
             traced=not graph.untraced_because,
@@ -87,6 +111,18 @@ class Plan:
 
     def size_bytes(self, group: Group) -> int:
         return sum(self.parameters[name].size_bytes for name in group.params)
+
+    def dense(self, because: str) -> "Plan":
+        """The same groups, with no table sent by rows."""
+        tables = [group.params[0] for group in self.groups if group.route == ROWS]
+        if not tables:
+            return self
+        return replace(
+            self,
+            groups=tuple(Group(g.params) if g.route == ROWS else g for g in self.groups),
+            predicted_step_s=None,
+            notes=(*self.notes, *(f"{name} goes dense: {because}" for name in tables)),
+        )
 
     def check_model(self, gradients: Sequence[Gradient]) -> None:
         """Raise PlanError unless the plan is for a model with exactly these gradients."""
@@ -106,6 +142,8 @@ class Plan:
         sparse = {gradient.name for gradient in gradients if gradient.sparse}
         if shared := [n for names in self.layout if len(names) > 1 for n in names if n in sparse]:
             faults.append(f"{_some(shared)} has a sparse gradient, which needs a group of its own")
+        if dense := [n for g in self.groups if g.route == ROWS for n in g.params if n in sparse]:
+            faults.append(f"{_some(dense)} has a sparse gradient, so it cannot go by {ROWS!r}")
         if faults:
             raise PlanError(
                 f"the plan is for another model: {'; '.join(faults)}. "
@@ -128,6 +166,8 @@ class Plan:
         """One line: what was chosen, and the predicted gain."""
         chosen = "DDP's own layout" if self.planner == "ddp" else f"planner {self.planner!r}"
         parts = [f"{chosen}, {len(self.groups)} group(s)" if self.groups else chosen]
+        if tables := [group.params[0] for group in self.groups if group.route == ROWS]:
+            parts[0] += f", {_some(tables)} by rows"
         if self.predicted_step_s:
             basis = "measured" if self.measured else "estimated"
             line = f"predicted step {self.predicted_step_s * 1e3:.1f} ms from {basis} times"
@@ -137,11 +177,15 @@ class Plan:
         return "; ".join((*parts, *self.notes))
 
     def __str__(self) -> str:
-        lines = [self.summary()]
-        if self.groups:
-            lines.append("group  route       MiB  params  first .. last")
+        return f"{self.summary()}\n{self.table()}" if self.groups else self.summary()
+
+    def table(self) -> str:
+        """One row for each group."""
+        lines = ["group  route       MiB  params  first .. last"]
         for index, group in enumerate(self.groups):
             ends = " .. ".join(dict.fromkeys((group.params[0], group.params[-1])))
+            if group.dense_part_before is not None:
+                ends += f" (its dense part goes before group {group.dense_part_before})"
             size_mb = self.size_bytes(group) / 2**20
             lines.append(
                 f"{index:5}  {group.route:6} {size_mb:8.2f}  {len(group.params):6}  {ends}"

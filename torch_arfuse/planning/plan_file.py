@@ -10,7 +10,7 @@ from typing import Any
 from .plan import Group, Parameter, Plan, PlanError
 
 FORMAT = "torch_arfuse.plan"
-VERSION = 1
+VERSION = 2
 MAX_BYTES = 64 * 2**20
 
 _NUMBER = (int, float)
@@ -23,14 +23,18 @@ def to_json(plan: Plan) -> dict[str, Any]:
 def from_json(data: object) -> Plan:
     if not isinstance(data, dict) or data.get("format") != FORMAT:
         raise PlanError(f'it is not a plan: it lacks "format": "{FORMAT}"')
-    if (version := _field(data, "version", int)) != VERSION:
+    if not 1 <= (version := _field(data, "version", int)) <= VERSION:
         raise PlanError(
-            f"it has format version {version}, and this release reads version {VERSION}; "
+            f"it has format version {version}, and this release reads versions 1 to {VERSION}; "
             "upgrade torch_arfuse"
         )
     return Plan(
         groups=tuple(
-            Group(_items(group, "params", str), _field(group, "route", str))
+            Group(
+                _items(group, "params", str),
+                _field(group, "route", str),
+                _checked(group.get("dense_part_before"), "dense_part_before", (int, type(None))),
+            )
             for group in _items(data, "groups", dict)
         ),
         parameters={

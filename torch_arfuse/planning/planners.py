@@ -43,8 +43,8 @@ class Optimal(Planner):
         kinds = _by_kind(graph.gradients)
         layouts = [best_cuts(graph.gradients, graph.backward_s, cost)]
         if len(kinds) > 1:
-            # Where dtypes alternate, the ready order forces a cut at each change. Planning each
-            # dtype alone gives a second order, in which a gradient waits for others of its kind.
+            # Where kinds alternate, the ready order forces a cut at each change. Planning each
+            # kind alone gives a second order, in which a gradient waits for others of its kind.
             groups = [
                 names
                 for kind in kinds
@@ -180,10 +180,9 @@ PLANNERS: dict[str, Planner] = {
 
 def _by_kind(gradients: Iterable[Gradient]) -> list[list[Gradient]]:
     """Split into lists whose members can share a group."""
-    kinds: dict[tuple[str, str], list[Gradient]] = {}
+    kinds: dict[tuple[str, ...], list[Gradient]] = {}
     for gradient in gradients:
-        key = (gradient.dtype, gradient.name if gradient.sparse else "")
-        kinds.setdefault(key, []).append(gradient)
+        kinds.setdefault(gradient.kind, []).append(gradient)
     return list(kinds.values())
 
 

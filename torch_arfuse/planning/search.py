@@ -18,7 +18,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .cost import CostModel
-from .graph import Gradient, Layout, can_share_group
+from .graph import Gradient, Layout
 from .link import Floats
 
 _TIE = 1e-12  # relative: steps this close are equal
@@ -59,8 +59,8 @@ class _Search:
         self.compute_end_s = max(backward_s, ready_s[-1]) + packed_s[-1]
         # A group that ends at cut j starts at earliest[j] or later.
         self.earliest = [0, 0]
-        for index, pair in enumerate(pairwise(order), start=1):
-            self.earliest.append(self.earliest[-1] if can_share_group(*pair) else index)
+        for index, (first, second) in enumerate(pairwise(order), start=1):
+            self.earliest.append(self.earliest[-1] if first.kind == second.kind else index)
         self.least_wire_s, self.least_end_s = self._bounds()
 
     def _bounds(self) -> tuple[Floats, Floats]:

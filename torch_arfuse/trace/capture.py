@@ -148,17 +148,34 @@ def _backward_graph(
     used = [row for row in zip(gradients, nodes, grads, strict=False) if row[2] is not None]
     if not used:
         raise ValueError("no parameter of the module reaches its output")
-    timed = (
-        replace(
-            gradient,
-            users=tuple(user.name for user in _users(source, forward)),
-            flops=before[grad][0],
-            traffic_bytes=before[grad][1],
-            ready_s=before[grad][2],
+    timed = []
+    for gradient, source, grad in sorted(used, key=lambda row: position[row[2]]):
+        lookups = sum(op_cost.indices_looked_up(user) for user in source.users if user in forward)
+        dense_s = [before[part][2] for part in _terms(grad) if not op_cost.is_lookup_backward(part)]
+        timed.append(
+            replace(
+                gradient,
+                users=tuple(user.name for user in _users(source, forward)),
+                flops=before[grad][0],
+                traffic_bytes=before[grad][1],
+                ready_s=before[grad][2],
+                lookups=lookups,
+                dense_ready_s=max(dense_s) if lookups and dense_s else None,
+            )
         )
-        for gradient, source, grad in sorted(used, key=lambda row: position[row[2]])
-    )
     return BackwardGraph(tuple(timed), backward_s, outside_s=forward_s)
+
+
+def _terms(grad: fx.Node) -> list[fx.Node]:
+    """What autograd adds up to make a gradient."""
+    terms, sums = [], [grad]
+    while sums:
+        node = sums.pop()
+        if op_cost.is_sum(node):
+            sums += node.all_input_nodes
+        else:
+            terms.append(node)
+    return terms
 
 
 def _users(node: fx.Node, forward: set[fx.Node]) -> Iterator[fx.Node]:

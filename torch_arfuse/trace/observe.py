@@ -49,6 +49,8 @@ class Step:
     forward_end: Mark = None
     ready: dict[str, Mark] = field(default_factory=dict)
     """In the order observed."""
+    dense_ready: dict[str, Mark] = field(default_factory=dict)
+    """For each tied table, the latest part of its gradient that was not from a look-up."""
     compute_end: Mark = None
     end: Mark = None
 
@@ -77,6 +79,9 @@ class Recorder:
     def mark_forward_end(self) -> None:
         self._step.ready.clear()  # those were from backwards under no_sync
         self._step.forward_end = self._clock.mark()
+
+    def mark_dense_part(self, name: str) -> None:
+        self._step.dense_ready[name] = self._clock.mark()
 
     def mark_compute_end(self) -> None:
         if self._step.forward_end is not None:

@@ -1,5 +1,6 @@
 """The work of one ATen operator, and a rough time for it."""
 
+import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -31,6 +32,20 @@ def is_view(node: fx.Node) -> bool:
 
 def is_cast(node: fx.Node) -> bool:
     return _name(node) == "_to_copy"
+
+
+def is_sum(node: fx.Node) -> bool:
+    return _name(node) == "add"
+
+
+def is_lookup_backward(node: fx.Node) -> bool:
+    return _name(node) == "embedding_dense_backward"
+
+
+def indices_looked_up(node: fx.Node) -> int:
+    if _name(node) != "embedding":
+        return 0
+    return int(math.prod(node.meta["val"].shape[:-1]))
 
 
 def work(node: fx.Node) -> tuple[float, float] | None:

@@ -1,0 +1,81 @@
+"""From what is known of a model and its link to a plan."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+
+from .cost import CostModel
+from .graph import ROWS, BackwardGraph, Layout
+from .plan import Plan
+from .planners import Optimal, Planner
+from .rows import DENSE_SHARE, Table, fastest_with_rows, with_rows, with_tables_apart
+from .simulator import simulate
+from .unmeasured import safest_layout
+
+
+@dataclass(frozen=True)
+class Choice:
+    """A layout, and the tables in it that take the rows route."""
+
+    layout: Layout
+    by_rows: tuple[Table, ...] = ()
+
+
+@dataclass(frozen=True)
+class Problem:
+    planner: Planner
+    graph: BackwardGraph
+    cost: CostModel
+    ddp_layout: Layout
+    measured: bool
+    tables: Sequence[Table] = ()
+    force_rows: bool = False
+    dense_because: Mapping[str, str] = field(default_factory=dict)
+    """For the tables that were ruled out."""
+
+    def choose(self) -> Choice:
+        if not isinstance(self.planner, Optimal):
+            layout = self.planner.layout(self.graph, self.cost)
+            tables = tuple(self.tables if self.force_rows else ())
+            return Choice(with_tables_apart(layout, self._graph(tables)), tables)
+        if self.force_rows:
+            graph = self._graph(self.tables)
+            layout = self.planner.layout(graph, self.cost)
+        else:
+            graph, layout = fastest_with_rows(self.planner, self.graph, self.cost, self.tables)
+        tables = tuple(table for table in self.tables if graph.by_name[table.name].route == ROWS)
+        graph = self._graph(tables)
+        like_ddp = with_tables_apart(self.ddp_layout, graph)
+        if not self.measured:
+            return Choice(safest_layout(self.planner, graph, self.cost, like_ddp), tables)
+        # DDP's layout need not be a cutting of the ready order, so the search may not cover it.
+        choices = [Choice(like_ddp, tables), Choice(layout, tables)]
+        return min(
+            choices if self.force_rows else [Choice(self.ddp_layout), *choices], key=self._step_s
+        )
+
+    def plan(self, choice: Choice, *notes: str) -> Plan:
+        by_rows = {table.name for table in choice.by_rows}
+        reasons = {table.name: self._why_dense(table) for table in self.tables}
+        for name, reason in {**reasons, **self.dense_because}.items():
+            if name not in by_rows:
+                notes += (f"{name} goes dense: {reason}",)
+        if because := self.graph.untraced_because:
+            notes += (f"not traced ({because}), so planned from the observed order",)
+        planner = self.planner.name
+        if choice == Choice(self.ddp_layout) and planner == Optimal.name:
+            planner = "ddp"
+        plan = Plan.priced(choice.layout, planner, self._graph(choice.by_rows), self.cost)
+        baselines = {"ddp": self._step_s(Choice(self.ddp_layout))}
+        return replace(plan, baselines=baselines, measured=self.measured, notes=notes)
+
+    def _graph(self, tables: Sequence[Table]) -> BackwardGraph:
+        return with_rows(self.graph, self.cost, tables) if tables else self.graph
+
+    def _step_s(self, choice: Choice) -> float:
+        return simulate(self._graph(choice.by_rows), self.cost, choice.layout).step_s
+
+    @staticmethod
+    def _why_dense(table: Table) -> str:
+        if table.sent_share >= DENSE_SHARE:
+            return f"a step changes {min(1.0, table.sent_share):.0%} of its rows"
+        return "sending only its rows is no faster"
