@@ -277,10 +277,10 @@ def test_where_buckets_cannot_be_set_the_model_stays_stock_and_says_so(why):
         for model in twins:
             model.module[0].bias.requires_grad_(False)
     if why == "unknown torch" and dist.get_rank() == 1:
-        compat._layout_fault.cache_clear()
+        compat.ddp._layout_fault.cache_clear()
         with mock.patch.object(dist, "Reducer", side_effect=TypeError("new arguments")):
             fusion = arfuse.attach(twins.fused)
-        compat._layout_fault.cache_clear()
+        compat.ddp._layout_fault.cache_clear()
     else:
         fusion = arfuse.attach(twins.fused)
     if why == "static_graph later":

@@ -10,8 +10,10 @@ import torch
 import torch.distributed as dist
 
 import torch_arfuse as arfuse
+from language import Language, rows_plan, tokens
 from ranks import device, on_ranks
 from torch_arfuse.runtime.routes.flat import FlatRoute
+from trainers import Trainers
 from twins import SMALL_GROUPS, TINY_BUCKETS, Twins, batch, loss_of, mlp, settle
 
 
@@ -58,6 +60,24 @@ def test_delays_change_nothing(wire_dtype, side_stream):
             for x in batches:
                 loss_of(model(x)).backward()
         twins.assert_same_gradients()
+
+
+@pytest.mark.parametrize("tied", [False, True])
+@on_ranks(2, gpu=True)
+def test_delays_change_nothing_for_rows_and_a_sharded_optimizer(tied):
+    random.seed(dist.get_rank())
+    module = Language(tied)
+    with mock.patch("torch_arfuse.runtime.routes.FlatRoute", LateRoute):
+        trainers = Trainers(module, config=arfuse.Config(plan=rows_plan(module, tied, 1)))
+    for parameter in module.body.parameters():
+        parameter.register_hook(lambda grad: (stall(), grad.clone())[1])
+    for x in [tokens() for _ in range(8)]:
+        for model, optimizer in trainers:
+            optimizer.zero_grad()
+            loss_of(model(x)).backward()
+        stall()
+        trainers.update()
+    trainers.assert_same_weights()
 
 
 @pytest.mark.parametrize("wire_dtype", [None, torch.bfloat16], ids=str)

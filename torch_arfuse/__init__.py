@@ -3,6 +3,7 @@
 from . import kernels
 from .config import Config, ConfigError
 from .ddp import FusedDDP, attach
+from .optimizer import ShardedOptimizer
 from .planning import ByIndex, BySize, EqualCompute, Group, Optimal, Plan, PlanError, TailBudget
 from .runtime import Fusion
 
@@ -18,6 +19,7 @@ __all__ = [
     "Optimal",
     "Plan",
     "PlanError",
+    "ShardedOptimizer",
     "TailBudget",
     "attach",
     "kernels",

@@ -5,11 +5,11 @@ from dataclasses import dataclass
 
 import torch
 
-from .planning import FLAT, PLANNERS, Plan, Planner
+from .planning import FLAT, PLANNERS, ROWS, Plan, Planner
 from .trace import dtype_name
 
 _WIRE_DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
-_ROUTES = ("auto", FLAT)
+_ROUTES = ("auto", FLAT, ROWS)
 
 
 class ConfigError(ValueError):
@@ -27,7 +27,7 @@ class Config:
     wire_dtype: torch.dtype | None = None
     """Send wider gradients in this dtype. Lossy."""
     route: str = "auto"
-    """``"auto"`` lets the planner choose for each group; a route's name forces it."""
+    """``"auto"`` lets the planner choose; a route's name forces it wherever it applies."""
     bucket_views: bool = True
     """Let each ``.grad`` live in its bucket for as long as nothing else refers to it."""
 

@@ -13,6 +13,7 @@ from torch.nn.parallel import DistributedDataParallel
 from .compat import InterceptedDDP, not_compiled, uncompiled
 from .config import Config
 from .runtime import Fusion
+from .runtime.sharded.weight_guard import weights_unread
 
 
 class FusedDDP(InterceptedDDP):
@@ -43,6 +44,8 @@ class FusedDDP(InterceptedDDP):
 
     @not_compiled
     def _before_forward(self) -> None:
+        if fusion := self.__dict__.get("fusion"):
+            fusion.check_join(joined=False)
         if fusion := self._live_fusion:
             fusion.before_forward()
 
@@ -52,13 +55,17 @@ class FusedDDP(InterceptedDDP):
             fusion.before_module(args, kwargs)
 
     @not_compiled
-    def _after_module(self) -> None:
+    def _after_module(self, output: Any) -> None:
         if fusion := self._live_fusion:
-            fusion.after_module()
+            fusion.after_module(output)
 
     def _before_new_group(self) -> None:
         if fusion := self._live_fusion:
             fusion.close()
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        with weights_unread():
+            super().zero_grad(set_to_none)
 
     def join_hook(self, **kwargs: Any) -> JoinHook:
         return _JoinHook(super().join_hook(**kwargs), self)
@@ -126,6 +133,8 @@ class _JoinHook(JoinHook):
         self._model = model
 
     def main_hook(self) -> None:
+        if fusion := self._model.__dict__.get("fusion"):
+            fusion.check_join(joined=True)
         self._stock.main_hook()
         if fusion := self._model._live_fusion:
             fusion.after_backward()

@@ -1,27 +1,31 @@
 """``model.fusion``: the life cycle of one model's fusion."""
 
 import enum
+import functools
 import logging
 import weakref
-from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch.distributed.algorithms.join import Join
 from torch.nn.parallel import DistributedDataParallel
 
 from .. import kernels
 from ..compat import DdpInternals
 from ..config import Config
-from ..planning import BackwardGraph, CostModel, Plan
+from ..planning import ROWS, BackwardGraph, CostModel, Plan
 from ..trace import Clock, Recorder, describe
 from .handshake import agree
+from .host_group import HostGroup
 from .log import announce
 from .peers import Peers
 from .probe import probe
 from .reduction import Reduction
 from .routes import available_routes
+from .sharded import Sharding
 from .trial import Trial
 from .warmup import Steps, Warmup
+from .weak import weakly
 
 
 class State(enum.Enum):
@@ -49,29 +53,32 @@ class Fusion:
         self._awaiting_backward = self._accumulating = False
         self._device = ddp.device
         self._internals = internals = DdpInternals(ddp)
-        peers = Peers(ddp.process_group, ddp.device)
-        self._rank = peers.rank
+        self._sharding: Sharding | None = None
+        self.peers = peers = Peers(ddp.process_group, ddp.device)
+        self._host_group = functools.cache(functools.partial(HostGroup, peers))
         routes = available_routes(peers.group)
         gradients = list(map(describe, internals.names, internals.parameters, internals.sparse))
         agreed = agree(peers, internals, config, gradients, routes)
         if agreed.obstacle:
             self._stand_aside(agreed.obstacle)
             return
-        if config.route != "auto":
-            routes = {config.route: routes[config.route]}
 
+        if agreed.saved_plan and ROWS in agreed.saved_plan.routes:
+            self._host_group()  # if this fails, DDP is still untouched
         probed = None
         if agreed.saved_plan is None and not agreed.deterministic:
             probed = probe(peers, routes, sum(g.size_bytes for g in gradients), config.wire_dtype)
         self._state = State.PLANNING
-        self._reduction = Reduction(internals, peers, routes, config, _weakly(self.after_backward))
+        self._reduction = Reduction(
+            internals, peers, self._host_group, routes, config, weakly(self.after_backward)
+        )
         self._reduction.recorder = recorder = Recorder(
             dict(zip(internals.names, internals.parameters, strict=True)), Clock(ddp.device)
         )
         # The parameters may outlive their wrapper.
         self._stop_watching = weakref.finalize(ddp, recorder.watch_gradients, False)
         if agreed.saved_plan is None:
-            self._warmup = Warmup(peers, self._reduction, recorder, config, gradients)
+            self._warmup = Warmup(ddp.module, peers, self._reduction, recorder, config, gradients)
             self._steps = self._warmup.run(probed)
         else:
             self._steps = _saved(agreed.saved_plan, wait=agreed.has_run)
@@ -98,19 +105,58 @@ class Fusion:
         if self.active:
             place = "bucket views" if self._reduction.gradients_are_views else "copies"
             print(f"kernels: {self.kernels}; gradients: {place}")
+        for plan in self._sharding.gather_plans() if self._sharding else ():
+            print(f"ShardedOptimizer gathers the weights in these groups:\n{plan.table()}")
 
     def close(self) -> None:
         """Make the model stock DDP again. Call it on every rank at the same step, or not at all."""
         if not self.active:
             return
         self._end_warmup()
+        if self._sharding:
+            self._sharding.detach()
         self._state = State.STOCK
         del self._reduction
+        self._host_group.cache_clear()
         if self._internals.ddp is not None:
             self._internals.restore_stock_reducer()
             self._internals.resume_step(self._accumulating, self._awaiting_backward)
 
+    def reduced_parameters(self) -> dict[torch.Tensor, str]:
+        """Those whose dense gradients DDP reduces, with their names."""
+        internals = self._internals
+        rows = zip(internals.parameters, internals.names, internals.sparse, strict=True)
+        return {parameter: name for parameter, name, sparse in rows if not sparse}
+
+    def sharding(self) -> Sharding:
+        """What this model's sharded optimizers have in common. A collective the first time."""
+        if self._sharding is None:
+            self._sharding = Sharding(self._internals, self.peers, self._host_group)
+            self._sharding.attached = self.active
+        return self._sharding
+
+    def shard(self, parameters: list[torch.Tensor]) -> None:
+        """From the next backward on, reduce-scatter these. Call it on every rank."""
+        self.sharding().add(parameters)
+        if self.active:
+            self._reduction.shard(self.sharding())
+
+    def check_join(self, joined: bool) -> None:
+        if self._sharding and self._internals.lets_ranks_leave:
+            # A rank with no inputs at all gets here only after it has heard from the others.
+            if not joined and (heard := Join.notify_join_context(self._internals.ddp)):
+                heard.wait()
+            raise RuntimeError(
+                "a rank that has joined would no longer update its share of the weights, so "
+                "ShardedOptimizer cannot run under join(). Give the ranks equally many batches, "
+                "pass throw_on_early_termination=True, or use a plain optimizer."
+            )
+
     def before_forward(self) -> None:
+        if self._capturing:
+            self._before_capture()
+        if self._sharding:
+            self._sharding.before_forward()
         if not torch.is_grad_enabled():
             return
         if obstacle := self._internals.late_obstacle():
@@ -123,20 +169,19 @@ class Fusion:
 
     def before_module(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         if self._warmup and torch.is_grad_enabled():
-            if self._device.type == "cuda" and torch.cuda.is_current_stream_capturing():
-                raise RuntimeError(
-                    "a CUDA graph would outlive the buckets that planning replaces: run steps "
-                    "until model.fusion.settled before capturing, or pass Config(plan=...)"
-                )
             self._warmup.take_inputs(args, kwargs)
 
-    def after_module(self) -> None:
+    def after_module(self, output: object) -> None:
+        if self._sharding:
+            self._sharding.after_forward(self._synchronising)
         if not torch.is_grad_enabled():
             return
         self._awaiting_backward |= self._synchronising
         self._accumulating |= not self._synchronising
         if self._warmup:
-            self._warmup.trace(self._internals.ddp.module)
+            self._warmup.trace()
+        if self._awaiting_backward:
+            self._reduction.tables.after_forward(output)
         if recorder := self._reduction.recorder:
             recorder.mark_forward_end()
 
@@ -147,10 +192,29 @@ class Fusion:
         if recorder := self._reduction.recorder:
             self._resume(recorder.end_step())
             recorder.begin_step()  # only now, so that our own work is in no step's time
+        if self._sharding:  # last, because new buckets bring new gradients
+            self._sharding.after_backward()
 
     @property
     def _synchronising(self) -> bool:
         return bool(self._internals.ddp.require_backward_grad_sync)
+
+    @property
+    def _capturing(self) -> bool:
+        return self._device.type == "cuda" and torch.cuda.is_current_stream_capturing()
+
+    def _before_capture(self) -> None:
+        if self._sharding:
+            raise RuntimeError("a CUDA graph cannot wait for ShardedOptimizer: use a plain one")
+        if not torch.is_grad_enabled():
+            return
+        if self.plan is None:
+            raise RuntimeError(
+                "a CUDA graph would outlive the buckets that planning replaces: run steps "
+                "until model.fusion.settled before capturing, or pass Config(plan=...)"
+            )
+        self.plan = self.plan.dense("a CUDA graph would replay one step's rows")
+        self._reduction.use(self.plan.groups)
 
     def _resume(self, step: Any) -> None:
         try:
@@ -158,9 +222,9 @@ class Fusion:
         except StopIteration as finished:
             self.plan = plan = finished.value
             self._end_warmup()
-            self._reduction.use(plan.layout, plan.routes)
+            self._reduction.use(plan.groups)
             self._state = State.SETTLED
-            if self._rank == 0:
+            if self.peers.rank == 0:
                 source = "" if self.config.plan is None else "a saved plan: "
                 announce(logging.INFO, f"{source}{plan.summary()}; kernels: {self.kernels}")
 
@@ -174,7 +238,7 @@ class Fusion:
     def _stand_aside(self, obstacle: str) -> None:
         note = f"running as stock DDP, with no setting of Config in force, because {obstacle}"
         self.plan = Plan((), {}, "ddp", notes=(note,))
-        if self._rank == 0:
+        if self.peers.rank == 0:
             announce(logging.WARNING, note)
 
 
@@ -182,14 +246,3 @@ def _saved(plan: Plan, wait: bool) -> Steps[Plan]:
     if wait:  # the DDP that we attached to may be in the middle of a step
         yield
     return plan
-
-
-def _weakly(method: Callable[[], None]) -> Callable[[], None]:
-    """The reducer holds its hook where the garbage collector cannot see a cycle."""
-    reference = weakref.WeakMethod(method)
-
-    def call() -> None:
-        if (alive := reference()) is not None:
-            alive()
-
-    return call

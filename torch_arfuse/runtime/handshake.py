@@ -9,8 +9,9 @@ import torch
 
 from ..compat import DdpInternals
 from ..config import Config, ConfigError
-from ..planning import Gradient, Plan, PlanError
+from ..planning import ROWS, Gradient, Plan, PlanError
 from .peers import Peers
+from .tables.watch import is_table
 
 _ERRORS = {kind.__name__: kind for kind in (ConfigError, PlanError)}
 
@@ -44,7 +45,7 @@ def agree(
                 "fp16 or bf16 compression pass Config(wire_dtype=...)."
             )
         config.planner_object.check(len(gradients))
-        plan = _saved_plan(config, gradients, routes)
+        plan = _saved_plan(config, internals, gradients, [*routes, ROWS])
         mine = {
             "settings": _settings(config, plan),
             "obstacle": internals.fixed_obstacle(),
@@ -75,7 +76,7 @@ def agree(
 
 
 def _saved_plan(
-    config: Config, gradients: Sequence[Gradient], routes: Collection[str]
+    config: Config, internals: DdpInternals, gradients: Sequence[Gradient], routes: Collection[str]
 ) -> Plan | None:
     if config.plan is None:
         return None
@@ -87,6 +88,12 @@ def _saved_plan(
                 f"group {index} of the plan takes the route {group.route!r}, but the routes here "
                 f"are {', '.join(map(repr, routes))}"
             )
+        if group.route == ROWS:
+            (name,) = group.params
+            if not is_table(internals.parameters[internals.names.index(name)]):
+                raise PlanError(
+                    f"the plan sends {name!r} by rows, but it is not real and contiguous"
+                )
     return plan
 
 

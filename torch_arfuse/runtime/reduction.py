@@ -10,13 +10,19 @@ from torch.futures import Future
 from .. import compat
 from ..compat import Buckets, DdpInternals
 from ..config import Config
-from ..planning import Layout
+from ..planning import FLAT, ROWS, Group, Layout
 from ..trace import Recorder
 from .hook import GroupHook
+from .host_group import HostGroup
 from .log import logger
 from .peers import Peers
 from .routes import Route
+from .routes.rows import RowSender
+from .sender import Sender, WholeSender
+from .sharded import Sharding
+from .tables.watch import Watch
 from .views import BucketViews, any_gradient_held, gradients_defined
+from .weak import weakly
 
 
 class Reduction:
@@ -26,6 +32,7 @@ class Reduction:
         self,
         internals: DdpInternals,
         peers: Peers,
+        host_group: Callable[[], HostGroup],
         routes: Mapping[str, Route],
         config: Config,
         after_backward: Callable[[], None],
@@ -44,9 +51,16 @@ class Reduction:
         self._buckets: Buckets | None = None
         """None on DDP's own reducer."""
         self._read_back: Buckets = []
-        self._factor = 1.0
         self._sent = False
-        self.hook = GroupHook(routes, config.wire_dtype)
+        self._routes = routes
+        self._wire_dtype = config.wire_dtype
+        self._groups: Sequence[Group] = ()
+        self._senders: dict[int, Sender] = {}
+        self.host_group = host_group
+        """A collective the first time."""
+        self.hook = GroupHook(weakly(self._divisor))
+        self.tables = Watch(dict(zip(internals.names, internals.parameters, strict=True)))
+        self.sharding: Sharding | None = None
         self.recorder: Recorder | None = None
         internals.register(self._on_bucket)
 
@@ -59,14 +73,45 @@ class Reduction:
         buckets = self._internals.rebuilt_buckets() or self._read_back
         return tuple(tuple(self._internals.names[index] for index in bucket) for bucket in buckets)
 
-    def use(self, layout: Layout, routes: Sequence[str] = ()) -> None:
+    def use(self, groups: Sequence[Group]) -> None:
         """Make DDP's buckets these groups."""
-        buckets = [[self._index[name] for name in names] for names in layout]
+        buckets = [[self._index[name] for name in group.params] for group in groups]
         if buckets != self._buckets:
             if self._views.held() if self._views else any_gradient_held(self._watched()):
                 self._stop_using_views()
             self._install(buckets)
-        self.hook.use(routes)
+        if groups != self._groups:
+            self._groups = groups
+            self._use_row_senders()
+
+    def shard(self, sharding: Sharding) -> None:
+        """From the next step, reduce-scatter every bucket that ``sharding`` wholly covers."""
+        self.sharding = sharding
+        self._senders = {i: s for i, s in self._senders.items() if isinstance(s, RowSender)}
+
+    def sharded_names(self) -> set[str]:
+        pairs = zip(self._internals.names, self._internals.parameters, strict=True)
+        return {name for name, p in pairs if self.sharding and self.sharding.covers([p])}
+
+    def _use_row_senders(self) -> None:
+        tables = {i: group for i, group in enumerate(self._groups) if group.route == ROWS}
+        self.tables.follow({g.params[0]: g.dense_part_before is not None for g in tables.values()})
+        self._senders = {}
+        dense_parts: dict[int, list[RowSender]] = {}
+        for index, group in tables.items():
+            finder = self.tables.finders[group.params[0]]
+            self._senders[index] = sender = RowSender(
+                finder, self._peers, self.host_group(), self._routes[FLAT], self._wire_dtype
+            )
+            if group.dense_part_before is not None:
+                dense_parts.setdefault(group.dense_part_before, []).append(sender)
+        self.hook.use(dense_parts)
+
+    def _new_sender(self, bucket: dist.GradBucket) -> Sender:
+        if self.sharding and self.sharding.covers(bucket.parameters()):
+            return self.sharding.sender(bucket.parameters(), self._wire_dtype)
+        route = self._groups[bucket.index()].route if self._groups else FLAT
+        return WholeSender(self._routes[route], self._wire_dtype)
 
     def guard_views(self) -> bool:
         """Go over to copies if something holds a gradient. True if that replaced the reducer."""
@@ -104,15 +149,17 @@ class Reduction:
         index = bucket.index()
         if index == len(self._read_back):
             self._check(bucket)
-        if index == 0:
-            self._factor = 1 / self._divisor()
+        if index not in self._senders:
+            self._senders[index] = self._new_sender(bucket)
         if self._views and compat.in_backward():
             self._views.before_send(index, bucket.buffer())
+        if self._groups:
+            self.tables.before_send(self._groups[index].params)
         if bucket.is_last():
             self._sent = True
             if self.recorder:
                 self.recorder.mark_compute_end()
-        return self.hook.send(bucket, self._factor, self._after_backward)
+        return self.hook.send(bucket, self._senders[index], self._after_backward)
 
     def _divisor(self) -> int:
         if self._internals.divides_by_active_ranks:  # DDP knows the count, but tells no hook

@@ -1,12 +1,12 @@
 """Turning every rank's recorded steps into one set of times. Each function is a collective."""
 
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from statistics import median
 
 from ..planning import BackwardGraph
-from ..trace import Clock, Step, with_unused
+from ..trace import Clock, Mark, Step, with_unused
 from .estimate import Difference
 from .peers import Peers
 
@@ -21,6 +21,8 @@ class Timings:
     overlap_delay: Difference
     """How much longer backward takes when its groups are sent as they become ready."""
     outside_s: float
+    dense_ready_s: dict[str, float]
+    """Of the tied tables whose dense part some rank saw."""
 
     def calibrate(self, graph: BackwardGraph, defined: Sequence[str]) -> BackwardGraph:
         seen = [replace(graph.by_name[name], ready_s=at_s) for name, at_s in self.ready_s.items()]
@@ -34,22 +36,26 @@ def pool_timings(
     """A collective waits for the slowest rank, so its times count."""
     clock = Clock(peers.device)
     timed = [step for step in quiet if step.forward_end is not None]
-    ready_s = peers.max(
-        [
-            _median(clock.between_s(s.forward_end, s.ready[name]) for s in timed if name in s.ready)
-            for name in names
-        ]
-    )
+
+    def pool(marks: Callable[[Step], Mapping[str, Mark]]) -> dict[str, float]:
+        def times_s(name: str) -> list[float]:
+            return [
+                clock.between_s(s.forward_end, marks(s)[name]) for s in timed if name in marks(s)
+            ]
+
+        pooled_s = peers.max([_median(times_s(name)) for name in names])
+        return {name: at_s for name, at_s in zip(names, pooled_s, strict=True) if at_s != _NOT_SEEN}
 
     quiet_s, overlapped_s = (
         _longest(peers, steps, lambda s: clock.between_s(s.forward_end, s.compute_end))
         for steps in (quiet, overlapped)
     )
     return Timings(
-        {name: at_s for name, at_s in zip(names, ready_s, strict=True) if at_s != _NOT_SEEN},
+        pool(lambda step: step.ready),
         _median(quiet_s),
         Difference.of(overlapped_s, quiet_s),
         pool_outside_s(peers, [*quiet, *overlapped]),
+        pool(lambda step: step.dense_ready),
     )
 
 

@@ -5,7 +5,7 @@ gets there equally often, whatever it does in between, so only there do the rank
 """
 
 import math
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Callable, Collection, Generator, Sequence
 from dataclasses import replace
 from typing import Any, TypeVar
 
@@ -13,6 +13,7 @@ import torch
 
 from ..config import Config
 from ..planning import (
+    ROWS,
     BackwardGraph,
     CostModel,
     Gradient,
@@ -23,15 +24,17 @@ from ..planning import (
     Plan,
     plan_file,
 )
-from ..planning.simulator import simulate
+from ..planning.choice import Choice, Problem
+from ..planning.rows import DENSE_SHARE, Table
 from ..planning.slowdown import fit_slowdown
-from ..planning.unmeasured import assumed_cost, safest_layout
+from ..planning.unmeasured import assumed_cost
 from ..trace import Capture, Recorder, Step, observed_graph
 from . import timings, trial
-from .estimate import Difference
+from .host_group import HostGroupError
 from .log import logger, one_line
 from .peers import Peers
 from .reduction import Reduction
+from .tables.watch import candidates
 
 _T = TypeVar("_T")
 Steps = Generator[None, Step, _T]
@@ -42,12 +45,14 @@ _MEASURED_PAIRS = 6
 class Warmup:
     def __init__(
         self,
+        module: torch.nn.Module,
         peers: Peers,
         reduction: Reduction,
         recorder: Recorder,
         config: Config,
         gradients: Sequence[Gradient],
     ) -> None:
+        self._module = module
         self._peers = peers
         self._reduction = reduction
         self._recorder = recorder
@@ -56,6 +61,8 @@ class Warmup:
         self._capture: Capture | None = None
         self._untraced_because = ""
         self._ddp_layout: Layout = ()
+        self._dense_because: dict[str, str] = {}
+        self._chosen: tuple[Problem, Choice] | None = None
         self.graph: BackwardGraph | None = None
         self.cost: CostModel | None = None
         self.trial: trial.Trial | None = None
@@ -67,12 +74,12 @@ class Warmup:
             except Exception as error:
                 self._untraced_because = one_line(error)
 
-    def trace(self, module: torch.nn.Module) -> None:
+    def trace(self) -> None:
         """On every rank, in case the model's forward expects its peers to run it too."""
         capture, self._capture = self._capture, None
         if capture is not None:
             try:
-                self.graph = capture.graph(module, self._gradients)
+                self.graph = capture.graph(self._module, self._gradients)
             except Exception as error:
                 logger.debug("rank %d: tracing failed", self._peers.rank, exc_info=True)
                 self._untraced_because = one_line(error)
@@ -80,24 +87,46 @@ class Warmup:
     def run(self, probed: CostModel | None) -> Steps[Plan]:
         self._recorder.watch_gradients(True)
         first = yield  # on DDP's own reducer
-        self.graph = self.graph or observed_graph(
+        self.graph = graph = self.graph or observed_graph(
             self._gradients,
             list(first.ready),
             self._peers.device.type,
             self._untraced_because or "this rank ran no forward",
         )
         self._ddp_layout = tuple(map(tuple, self._peers.broadcast(self._reduction.ddp_layout())))
+        tied = self._find_tables(graph)
         if self._peers.count(torch.are_deterministic_algorithms_enabled()) or probed is None:
-            return self._decide(self._plan_from_estimates)
+            return self._decide(lambda: self._plan_from_estimates(graph, tied))
 
-        self._reduction.use(self._ddp_layout)
+        self._reduction.use(self._ddp_groups)
         yield  # the optimizer creates its state
+        self._reduction.tables.rehearse(tied, self._recorder.mark_dense_part)
         measured = yield from self._measure()
-        self.graph = measured.calibrate(self.graph, [g.name for g in self._gradients])
-        plan = self._decide(lambda: self._plan_from_timings(probed, measured.overlap_delay))
-        if plan.planner != Optimal.name:
+        self.graph = graph = measured.calibrate(graph, [g.name for g in self._gradients])
+        tables = self._measured_tables(graph, measured) if tied else []
+        plan = self._decide(lambda: self._plan_from_timings(graph, probed, measured, tables))
+        if plan.planner != Optimal.name or (self._config.route == ROWS and ROWS in plan.routes):
             return plan
         return (yield from self._try(plan))
+
+    @property
+    def _ddp_groups(self) -> tuple[Group, ...]:
+        return tuple(map(Group, self._ddp_layout))
+
+    def _find_tables(self, graph: BackwardGraph) -> dict[str, bool]:
+        """The tables that may take the rows route, and for each whether it is tied."""
+        route, planner = self._config.route, self._config.planner_object
+        may_choose = route == "auto" and isinstance(planner, Optimal) and self._peers.size > 1
+        if route != ROWS and not may_choose:
+            return {}
+        tied: dict[str, bool] = self._peers.broadcast(candidates(self._module, graph))
+        try:
+            if tied:
+                self._reduction.host_group()
+        except HostGroupError as error:
+            self._dense_because = dict.fromkeys(tied, str(error))
+            return {}
+        return tied
 
     def _measure(self) -> Steps[timings.Timings]:
         """Steps that send nothing until the end give the ready times; the rest, the slow-down."""
@@ -111,24 +140,38 @@ class Warmup:
         names = [gradient.name for gradient in self._gradients]
         return timings.pool_timings(self._peers, names, quiet, overlapped)
 
+    def _measured_tables(self, graph: BackwardGraph, measured: timings.Timings) -> list[Table]:
+        touched, reasons = self._reduction.tables.end_rehearsal(self._reduction.host_group())
+        tables = [
+            Table.of(graph.by_name[name], rows, measured.dense_ready_s.get(name))
+            for name, rows in touched.items()
+        ]
+        crowded = {table.name for table in tables if table.sent_share >= DENSE_SHARE}
+        for theirs in self._peers.gather(reasons):
+            self._dense_because |= {name: theirs[name] for name in theirs if name in crowded}
+        return tables
+
     def _try(self, plan: Plan) -> Steps[Plan]:
         steps: list[Step] = []
         for _ in range(trial.MAX_ROUNDS):
             for on_plan in trial.ROUND:
-                if on_plan:
-                    self._reduction.use(plan.layout, plan.routes)
-                else:
-                    self._reduction.use(self._ddp_layout)
+                self._reduction.use(plan.groups if on_plan else self._ddp_groups)
                 steps.append((yield))
             result = trial.Trial.of(timings.pool_backward_s(self._peers, steps))
             if self._peers.broadcast(result.decisive):
                 break
         self.trial = result
-        assert self.graph is not None, "set by the first step"
         outside_s = timings.pool_outside_s(self._peers, steps[1::2])  # not those on new buckets
-        self.graph = replace(self.graph, outside_s=outside_s)
-        winner = self._ddp_layout if result.plan_is_slower else plan.layout
-        return self._decide(lambda: self._priced(winner, str(result)))
+
+        def winner() -> Plan:
+            assert self._chosen is not None, "rank 0 made the plan"
+            problem, choice = self._chosen
+            self.graph = replace(problem.graph, outside_s=outside_s)
+            if result.plan_is_slower:
+                choice = Choice(self._ddp_layout)
+            return replace(problem, graph=self.graph).plan(choice, str(result))
+
+        return self._decide(winner)
 
     def _decide(self, choose: Callable[[], Plan]) -> Plan:
         """Rank 0 chooses for all. If it fails, training goes on with DDP's layout."""
@@ -139,7 +182,7 @@ class Warmup:
             except Exception as error:
                 logger.warning("torch_arfuse: planning failed", exc_info=True)
                 plan = Plan(
-                    tuple(map(Group, self._ddp_layout)),
+                    self._ddp_groups,
                     {gradient.name: Parameter.of(gradient) for gradient in self._gradients},
                     "ddp",
                     notes=(f"planning failed ({one_line(error)})",),
@@ -147,35 +190,47 @@ class Warmup:
             message = plan_file.to_json(plan)
         return plan_file.from_json(self._peers.broadcast(message))
 
-    def _plan_from_estimates(self) -> Plan:
-        assert self.graph is not None, "set by the first step"
-        planner = self._config.planner_object
-        self.cost = assumed_cost(self._peers.device.type, self._config.wire_dtype_name)
-        if isinstance(planner, Optimal):
-            layout = safest_layout(planner, self.graph, self.cost, self._ddp_layout)
-        else:
-            layout = planner.layout(self.graph, self.cost)
+    def _plan_from_estimates(self, graph: BackwardGraph, tied: Collection[str]) -> Plan:
+        cost = assumed_cost(self._peers.device.type, self._config.wire_dtype_name)
+        tables = [Table.estimated(graph.by_name[name], self._peers.size) for name in tied]
+        if graph.untraced_because:
+            self._dense_because |= dict.fromkeys(tied, "no trace has counted its look-ups")
+            tables = []
+        graph = graph.sharded(self._reduction.sharded_names())
         note = "no clock was used, because deterministic algorithms are on"
-        return replace(self._priced(layout, note), measured=False)
+        return self._plan(graph, cost, tables, measured=False, notes=[note])
 
-    def _plan_from_timings(self, probed: CostModel, delay: Difference) -> Plan:
-        assert self.graph is not None, "set by the first step"
-        if not math.isfinite(self.graph.backward_s):
+    def _plan_from_timings(
+        self,
+        graph: BackwardGraph,
+        probed: CostModel,
+        measured: timings.Timings,
+        tables: Sequence[Table],
+    ) -> Plan:
+        if not math.isfinite(graph.backward_s):
             raise RuntimeError("no forward went through the wrapper, so no step could be timed")
-        self.cost = fit_slowdown(self.graph, probed, self._ddp_layout, delay.mean_s, delay.error_s)
-        plan = self._priced(self._config.planner_object.layout(self.graph, self.cost))
-        # DDP's layout need not be a cutting of the ready order, so the search may not cover it.
-        if plan.planner == Optimal.name and (plan.predicted_step_s or 0) >= plan.baselines["ddp"]:
-            return self._priced(self._ddp_layout)
-        return plan
+        graph, delay = graph.sharded(self._reduction.sharded_names()), measured.overlap_delay
+        cost = fit_slowdown(graph, probed, self._ddp_layout, delay.mean_s, delay.error_s)
+        return self._plan(graph, cost, tables, measured=True)
 
-    def _priced(self, layout: Layout, *notes: str) -> Plan:
-        assert self.graph is not None and self.cost is not None, "set before any plan is priced"
-        if because := self.graph.untraced_because:
-            notes += (f"not traced ({because}), so planned from the observed order",)
-        planner = self._config.planner_object.name
-        if layout == self._ddp_layout and planner == Optimal.name:
-            planner = "ddp"
-        ddp_s = simulate(self.graph, self.cost, self._ddp_layout).step_s
-        plan = Plan.priced(layout, planner, self.graph, self.cost)
-        return replace(plan, baselines={"ddp": ddp_s}, measured=True, notes=notes)
+    def _plan(
+        self,
+        graph: BackwardGraph,
+        cost: CostModel,
+        tables: Sequence[Table],
+        measured: bool,
+        notes: Sequence[str] = (),
+    ) -> Plan:
+        self.graph, self.cost = graph, cost
+        problem = Problem(
+            self._config.planner_object,
+            graph,
+            cost,
+            self._ddp_layout,
+            measured,
+            tables,
+            force_rows=self._config.route == ROWS,
+            dense_because=self._dense_because,
+        )
+        self._chosen = problem, problem.choose()
+        return problem.plan(self._chosen[1], *notes)

@@ -1,0 +1,154 @@
+"""When the planner sends a table by rows, and what it says when it does not."""
+
+from unittest import mock
+
+import pytest
+import torch
+import torch.distributed as dist
+
+import torch_arfuse as arfuse
+from language import ROWS, Language, finding_by, run, slow_link, tokens
+from ranks import assert_same_on_every_rank, on_ranks
+from torch_arfuse import compat
+from torch_arfuse.planning import BackwardGraph, CostModel, Gradient, Link, Optimal
+from torch_arfuse.planning.choice import Problem
+from torch_arfuse.planning.rows import Table, Touched
+from torch_arfuse.runtime.trial import Trial
+from torch_arfuse.trace import trace
+from twins import SETTLES_WITHIN, Twins, loss_of
+
+TIED = pytest.mark.parametrize("tied", [False, True], ids=["untied", "tied"])
+
+
+def planned(module, backward=None, config=None, count=12):
+    """The plan on a link that is said to be slow, with a trial that does not contradict it."""
+    with slow_link():
+        twins = Twins(module, config)
+    with mock.patch.object(Trial, "of", return_value=Trial(8, 1.0, 0.0)):
+        for _ in range(SETTLES_WITHIN):
+            settled = twins.fused.fusion.settled
+            run(twins, backward or (lambda model: loss_of(model(tokens(count))).backward()))
+            for model in twins:
+                model.zero_grad()
+            if settled:
+                break
+    assert_same_on_every_rank(plan := twins.fused.fusion.plan)
+    return plan
+
+
+def table_group(plan):
+    return next(group for group in plan.groups if "table.weight" in group.params)
+
+
+@TIED
+def test_the_trace_finds_tables(tied):
+    graph = trace(Language(tied), torch.zeros(2, 6, dtype=torch.long), lookups=2)
+    table = graph.by_name["table.weight"]
+    assert [g.name for g in graph.gradients if g.lookups] == ["table.weight"]
+    assert table.lookups == 24 and (table.dense_ready_s is not None) == tied
+    assert not tied or table.dense_ready_s < graph.by_name["body.2.weight"].ready_s
+
+
+class Untraceable(Language):
+    def forward(self, tokens):
+        return super().forward(tokens, lookups=1 + int(tokens.min() < 0))
+
+
+@TIED
+@pytest.mark.parametrize("kind", [Language, Untraceable])
+@pytest.mark.parametrize("method", ["scan", "witness"])
+@on_ranks(2, gpu=True)
+def test_rows_are_chosen_unaided(method, kind, tied):
+    with finding_by(method):
+        plan = planned(kind(tied))
+    group = table_group(plan)
+    # On so slow a link a tied table's dense part cannot hide, so its rows would only add to it.
+    assert group.route == ("flat" if tied else "rows")
+    assert tied == ("no faster" in plan.summary())
+    assert plan.traced == (kind is Language)
+
+
+@TIED
+@on_ranks(2, gpu=True)
+def test_rows_can_be_forced_with_any_planner(tied, tmp_path):
+    for planner in ("optimal", "size"):
+        plan = planned(Language(tied), config=arfuse.Config(route="rows", planner=planner))
+        group = table_group(plan)
+        assert group.route == "rows" and (group.dense_part_before is not None) == tied
+        plan.save(tmp_path / "plan.json")
+        assert arfuse.Plan.load(tmp_path / "plan.json") == plan
+    assert set(planned(Language(tied), config=arfuse.Config(route="flat")).routes) == {"flat"}
+
+
+@on_ranks(2, gpu=True)
+def test_a_crowded_table_goes_dense():
+    plan = planned(Language(False), count=4 * ROWS)
+    assert table_group(plan).route == "flat"
+    assert "table.weight goes dense: a step changes 9" in plan.summary()
+
+
+@pytest.mark.parametrize(("method", "reason"), [("scan", "100% of"), ("witness", "outside")])
+@on_ranks(2)
+def test_a_penalty_on_one_rank_is_seen(method, reason):
+    def backward(model):
+        loss = loss_of(model(tokens()))
+        (loss + model.module.table.weight.norm() if dist.get_rank() else loss).backward()
+
+    with finding_by(method):
+        plan = planned(Language(False), backward)
+    assert table_group(plan).route == "flat" and reason in plan.summary()
+
+
+@on_ranks(2)
+def test_hosts_that_cannot_connect():
+    with mock.patch.object(compat, "private_gloo", side_effect=RuntimeError("no interface")):
+        plan = planned(Language(False))
+    assert table_group(plan).route == "flat" and "GLOO_SOCKET_IFNAME" in plan.summary()
+
+
+@on_ranks(3)
+def test_deterministic_runs_use_rows_and_repeat():
+    torch.use_deterministic_algorithms(True)
+    runs = []
+    for _ in range(2):
+        torch.manual_seed(dist.get_rank())
+        model = arfuse.FusedDDP(torch.nn.Sequential(torch.nn.Embedding(50_000, 32)))
+        for _ in range(3):
+            loss_of(model(tokens())).backward()
+        assert model.fusion.plan.routes == ("rows",)
+        runs.append(model.module[0].weight.grad)
+    assert torch.equal(*runs)
+
+
+def problem(table, bytes_per_s=100e6):
+    layers = [Gradient(f"w{i}", (250_000,), "float32", 10**6, ready_s=0.1 * i) for i in range(1, 9)]
+    gradients = (*layers, Gradient("table", (10_000, 250), "float32", 10**7, ready_s=0.9))
+    cost = CostModel({"flat": Link.assumed(1e-4, bytes_per_s)}, 1e-4, 1e-10, 0.1)
+    ddp_layout = (tuple(g.name for g in gradients),)
+    return Problem(Optimal(), BackwardGraph(gradients, 0.9), cost, ddp_layout, True, [table])
+
+
+def test_a_tied_table_sends_its_dense_part_when_it_exists():
+    tied = problem(Table("table", 0.05, dense_ready_s=0.15))
+    plan = tied.plan(tied.choose())
+    assert plan.groups[-1] == arfuse.Group(("table",), "rows", plan.groups[-1].dense_part_before)
+    assert sum(len(g.params) for g in plan.groups[: plan.groups[-1].dense_part_before]) <= 1
+    assert plan.predicted_step_s < 0.95 and plan.baselines["ddp"] > 1.05
+
+
+@pytest.mark.parametrize(
+    "dense",
+    [
+        problem(Table("table", 0.9)),
+        problem(Table("table", 0.05, dense_ready_s=0.9)),
+        problem(Table("table", 0.05), bytes_per_s=1e12),
+    ],
+)
+def test_where_dense_wins(dense):
+    assert set(dense.plan(dense.choose()).routes) == {"flat"}
+
+
+def test_few_ranks_swap_their_rows_and_many_allreduce_them():
+    assert Touched(2, 100, 190).sent_rows(tied=False) == 100
+    assert Touched(2, 100, 190).sent_rows(tied=True) == 190
+    assert Touched(64, 100, 900).sent_rows(tied=False) == 900

@@ -1,0 +1,181 @@
+"""Gathering updated weights, under the next forward as far as no reader can tell."""
+
+import contextlib
+import functools
+import math
+import multiprocessing.util
+import os
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+
+from ... import compat
+from ...planning import FLAT, BackwardGraph, BySize, Layout, Plan, plan_file
+from ...planning.gather import gather_plan
+from ...planning.unmeasured import assumed_cost
+from ...trace import Clock, describe
+from ..peers import Peers
+from ..probe import probe
+from . import shares, weight_guard
+from .channel import Channel
+from .first_reads import FirstReads
+
+
+class _Arrival:
+    """One group of weights on its way. It lands in a buffer, so no weight is ever half written."""
+
+    def __init__(
+        self, weights: list[Tensor], own: list[Tensor], peers: Peers, channel: Channel
+    ) -> None:
+        self._weights = weights
+        self._stream = torch.cuda.current_stream(peers.device) if weights[0].is_cuda else None
+        message = shares.new_message(weights, peers.size)
+        shares.pack_row(message[peers.rank], weights, own, peers.size)
+        self._pending: tuple[Tensor, Callable[[], object]] | None
+        self._pending = message, channel.all_gather(message)
+
+    def land(self) -> None:
+        if self._pending is None:
+            return
+        message, wait = self._pending
+        stream = self._stream
+        with compat.unobserved(), stream or contextlib.nullcontext():
+            wait()
+            # Through .data: step() has already counted this change.
+            shares.unpack(message, [weight.data for weight in self._weights])
+        if stream and stream != torch.cuda.current_stream(stream.device):
+            stream.synchronize()  # other streams may have been ordered after step() long ago
+        self._pending = None
+        for weight in self._weights:
+            weight_guard.lift(weight)
+
+
+class Gatherer:
+    """For the weights of one optimizer."""
+
+    def __init__(
+        self, weights: Mapping[str, Tensor], module: nn.Module, peers: Peers, channel: Channel
+    ) -> None:
+        self.plan: Plan | None = None
+        """None until a forward has been watched. Till then, nothing overlaps."""
+        self._weights = weights
+        self._peers = peers
+        self._channel = channel
+        self._described = [describe(name, weight) for name, weight in weights.items()]
+        graph = BackwardGraph(tuple(self._described), 0.0)
+        self._layout: Layout = BySize().layout(graph, assumed_cost(peers.device.type, None))
+        self._owners: dict[str, list[nn.Module]] = {name: [] for name in weights}
+        names = {id(weight): name for name, weight in weights.items()}
+        for owner in module.modules():
+            for weight in owner.parameters(recurse=False):
+                if id(weight) in names:
+                    self._owners[names[id(weight)]].append(owner)
+        self._guarded: set[str] = set()
+        """The weights that a guard has been seen to cover, on every rank."""
+        self._forwards = 0
+        self._reads: FirstReads | None = None
+        self._arrivals: list[_Arrival] = []
+        _land_before_fork_and_exit()
+
+    def before_forward(self) -> None:
+        if self.plan is None and torch.is_grad_enabled():
+            self.land()
+            self._forwards += 1
+            if self._forwards > 1:  # the first is slow, and is when torch.compile looks
+                watched = {} if compat.anything_was_compiled() else self._weights
+                self._reads = FirstReads(watched, self._owners, Clock(self._peers.device))
+
+    def land(self) -> None:
+        """Wait for every weight, and end any watch. Local."""
+        if self._reads and self._reads.end is None:
+            self._reads.stop()
+        if self._arrivals:
+            for weight in self._weights.values():
+                weight_guard.wait_for(weight)  # under its lock
+            for arrival in self._arrivals:
+                arrival.land()
+            self._arrivals = []
+
+    def gather(self, own: Mapping[str, Tensor], overlap: bool) -> None:
+        """A collective. Starts from this rank's updated shares. Drop those, then call ``guard``."""
+        if self.plan is None and overlap:
+            self._try_to_plan()
+        for names in self._layout:
+            weights = [self._weights[name] for name in names]
+            self._arrivals.append(
+                _Arrival(weights, [own[name] for name in names], self._peers, self._channel)
+            )
+
+    def guard(self, overlap: bool) -> None:
+        """After ``gather``: guard the groups that can be, and wait for the others."""
+        overlap = overlap and not compat.anything_was_compiled()
+        for names, arrival in zip(self._layout, self._arrivals, strict=True):
+            if not (overlap and all(map(self._can_guard, names))):
+                arrival.land()
+                continue
+            _spoil([self._weights[name] for name in names])
+            for name in names:
+                weight_guard.guard(self._weights[name], self._owners[name], arrival.land)
+
+    def _can_guard(self, name: str) -> bool:
+        weight = self._weights[name]
+        return (
+            name in self._guarded
+            and weight_guard.can_guard(weight, self._owners[name])
+            and not weight_guard.has_alias(weight)
+        )
+
+    def _try_to_plan(self) -> None:
+        peers, reads = self._peers, self._reads
+        if peers.count(reads is None) or reads is None:
+            return
+        (forward_s,) = peers.max([reads.forward_s()])
+        earliest_s = [-at_s for at_s in peers.max([-reads.read_s(name) for name in self._weights])]
+        read_s = dict(zip(self._weights, earliest_s, strict=True))
+        self._guarded = {name for name, at_s in read_s.items() if math.isfinite(at_s)}
+        size_bytes = sum(weight.size_bytes for weight in self._described)
+        cost = probe(peers, {FLAT: _Probed(self._channel, peers.size)}, size_bytes, None)
+        message = None
+        if peers.rank == 0:
+            needed_s = {name: max(0.0, at_s) for name, at_s in read_s.items()}
+            message = plan_file.to_json(gather_plan(self._described, needed_s, forward_s, cost))
+        self.plan = plan_file.from_json(peers.broadcast(message))
+        self._layout, self._reads = self.plan.layout, None
+
+
+@dataclass
+class _Waiter:
+    wait: Callable[[], object]
+
+
+@dataclass
+class _Probed:
+    """The all-gather as the probe needs it."""
+
+    channel: Channel
+    ranks: int
+
+    def launch(self, tensor: Tensor) -> _Waiter:
+        width = len(tensor) // self.ranks
+        message = tensor[: self.ranks * width] if width else tensor.new_zeros(self.ranks)
+        return _Waiter(self.channel.all_gather(message.view(self.ranks, -1)))
+
+
+def _spoil(weights: Sequence[Tensor]) -> None:
+    """Should a kept pointer get round every guard, it finds a NaN and not a plausible weight."""
+    if firsts := [weight.data.as_strided((), ()) for weight in weights if weight.numel()]:
+        compat.foreach_add_(firsts, math.nan)
+
+
+@functools.cache
+def _land_before_fork_and_exit() -> None:
+    """A child has no transport; and a rank that exits early would leave the others without."""
+
+    def land() -> None:
+        with contextlib.suppress(RuntimeError):  # the peers are gone, as has been reported
+            weight_guard.wait_for_all()
+
+    os.register_at_fork(before=land)
+    multiprocessing.util.Finalize(None, land, exitpriority=0)  # unlike atexit, in workers too

@@ -1,0 +1,125 @@
+"""Finding the rows of a table's gradient that differ from its base. Autograd is only watched."""
+
+import weakref
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import cast
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.autograd.graph import Node
+
+from ... import compat, kernels
+from ..weak import weakly
+from .masks import Mask
+
+Grads = tuple[Tensor | None, ...]
+
+
+class _Edge:
+    """Lives as long as a node that will hand the table a part of its gradient."""
+
+
+class Finder:
+    """Compares the finished gradient with the base. The host reads it, so this is for the CPU."""
+
+    def __init__(self, weight: Tensor, tied: bool) -> None:
+        self.weight = weight
+        self.tied = tied
+        self.accumulator = compat.accumulator(weight)
+        self.idle = False
+        """The coming step has no use for rows."""
+        self.when_dense_part_exists: Callable[[], None] = lambda: None
+        self.blind_because = ""
+        """Why the latest step had to count every row."""
+        self._awaiting_backward = False
+        self._edges: weakref.WeakSet[_Edge] = weakref.WeakSet()
+        self._base: Tensor | None = None
+        self._base_fixed = False
+
+    @property
+    def dense_part_exists(self) -> bool:
+        return self._base_fixed
+
+    @property
+    def needs_graph(self) -> bool:
+        return self.tied and not self.idle
+
+    def after_forward(self, roots: Sequence[Node], users: Sequence[Node]) -> None:
+        """DDP will reduce the next backward. ``users`` are the nodes that lead to the weight."""
+        self._awaiting_backward = True
+        for node in users:
+            watchers = cast(dict[int, bool], node.metadata)
+            if id(self) not in watchers:  # autocast shares a cast between forwards
+                watchers[id(self)] = True
+                self._watch(node)
+
+    def take_base(self) -> Tensor | None:
+        """The gradient as far as it is known; None for zero."""
+        if not self._base_fixed:
+            self._fix_base()
+        return self._base
+
+    def changed(self, gradient: Tensor) -> Mask:
+        """At least the rows that differ from the base. Ends the step."""
+        joined = not compat.in_backward()
+        mask = np.zeros(len(gradient), np.bool_) if joined else self._changed(gradient)
+        self._awaiting_backward = self._base_fixed = False
+        self._base = None
+        self._edges.clear()
+        return mask
+
+    def _fix_base(self) -> None:
+        self._base_fixed = True
+        if (kept := self.weight.grad) is not None and not kept.is_sparse:
+            self._add_to_base(compat.plain(kept))
+
+    def _add_to_base(self, part: Tensor) -> None:
+        if self._base is None:  # a copy, because autograd or a hook may change theirs in place
+            self._base = part.clone(memory_format=torch.contiguous_format)
+        else:
+            self._base.add_(part)
+
+    def _changed(self, gradient: Tensor) -> Mask:
+        return kernels.changed_rows(gradient, self._base).numpy()
+
+    def _watch(self, node: Node) -> None:
+        if self.tied and not compat.is_lookup(node):
+            self._edges.add(edge := _Edge())
+            node.register_hook(partial(weakly(self._on_dense_part), edge, self._outlets(node)))
+
+    def _outlets(self, node: Node) -> list[int]:
+        return [i for i, (after, _) in enumerate(node.next_functions) if after is self.accumulator]
+
+    def _is_reduced_backward(self) -> bool:
+        """False in ``autograd.grad``, and in a backward that leaves the weight out."""
+        return self._awaiting_backward and compat.will_run(self.accumulator)
+
+    @compat.not_compiled
+    @torch.no_grad()
+    def _on_dense_part(self, edge: _Edge, outlets: list[int], grads: Grads, _: Grads) -> None:
+        if self._base_fixed or self.idle or not self._is_reduced_backward():
+            return
+        for grad in (grads[outlet] for outlet in outlets):
+            if grad is not None and not grad.is_sparse:
+                self._add_to_base(grad)
+        self._edges.discard(edge)
+        if not self._edges:
+            self._fix_base()
+            self.when_dense_part_exists()
+
+
+def users_of(accumulators: Sequence[Node], roots: Sequence[Node]) -> dict[Node, list[Node]]:
+    """For each accumulator, the nodes below ``roots`` that lead straight to it."""
+    users: dict[Node, list[Node]] = {accumulator: [] for accumulator in accumulators}
+    seen, unvisited = set(roots), list(roots)
+    while unvisited:
+        node = unvisited.pop()
+        for after, _ in node.next_functions:
+            if after in users:
+                users[after].append(node)
+            elif after is not None and after not in seen:
+                seen.add(after)
+                unvisited.append(after)
+    return users
