@@ -4,12 +4,14 @@ import os
 import platform
 import re
 import time
+from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from pathlib import Path
 
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.distributed.tensor import DTensor
 
 from workloads import Batch
 
@@ -40,15 +42,49 @@ def setting(device: torch.device) -> str:
     return f"Measured on {where}: {dist.get_backend()}, {hardware(device)}"
 
 
+class Timed(ABC):
+    device: torch.device
+
+    @abstractmethod
+    def step(self) -> None: ...
+
+    def drain(self) -> None:  # noqa: B027
+        """Wait for what the last step left in flight."""
+
+    def time_s(self, steps: int, lead_in: bool = False) -> float:
+        """Per step, on the slowest rank, with all ranks starting together.
+
+        After a lead-in step, work that a step hands on to the next one is counted exactly once.
+        """
+        self._slowest(0.0)
+        if lead_in:
+            self.step()
+        start_s = self._now_s()
+        for _ in range(steps):
+            self.step()
+        time_s = self._now_s() - start_s
+        self.drain()
+        return self._slowest(time_s) / steps
+
+    def _now_s(self) -> float:
+        if self.device.type == "cuda":
+            torch.cuda.current_stream().synchronize()
+        return time.perf_counter()
+
+    def _slowest(self, time_s: float) -> float:
+        tensor = torch.tensor(time_s, device=self.device)
+        dist.all_reduce(tensor, dist.ReduceOp.MAX)
+        return tensor.item()
+
+
 @dataclass
-class Trainer:
+class Trainer(Timed):
     model: nn.Module
+    optimizer: torch.optim.Optimizer
     batch: Batch
     device: torch.device
 
     def __post_init__(self) -> None:
-        # A tiny rate: learning the one batch by heart would bring denormals, which are slow.
-        self.optimizer = torch.optim.AdamW(self.model.parameters(), lr=1e-7, fused=True)
         self.batch = {name: tensor.to(self.device) for name, tensor in self.batch.items()}
 
     def step(self) -> None:
@@ -58,24 +94,19 @@ class Trainer:
         self.optimizer.step()
         self.optimizer.zero_grad()
 
+    def drain(self) -> None:
+        self.model.state_dict()
+
     def warm_up(self) -> None:
         fusion = getattr(self.model, "fusion", None)
         while fusion and not fusion.settled:
             self.step()
         for _ in range(12 if self.device.type == "cuda" else 3):  # DDP times its first ten
             self.step()
+        self.drain()
 
-    def time_s(self, steps: int) -> float:
-        """Per step, on the slowest rank, with all ranks starting together."""
-        self._slowest(0.0)
-        start_s = time.perf_counter()
-        for _ in range(steps):
-            self.step()
-        if self.device.type == "cuda":
-            torch.cuda.synchronize()
-        return self._slowest(time.perf_counter() - start_s) / steps
-
-    def _slowest(self, time_s: float) -> float:
-        tensor = torch.tensor(time_s, device=self.device)
-        dist.all_reduce(tensor, dist.ReduceOp.MAX)
-        return tensor.item()
+    def state_bytes(self) -> int:
+        """Of the optimizer, on this rank."""
+        optimizer = getattr(self.optimizer, "optim", self.optimizer)  # ZeRO's local one
+        values = [value for state in optimizer.state.values() for value in state.values()]
+        return sum((v.to_local() if isinstance(v, DTensor) else v).nbytes for v in values)

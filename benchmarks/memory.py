@@ -7,29 +7,26 @@ A process has one peak, so launch once for each wrapper. The figure is the memor
 
 import argparse
 import resource
-from collections.abc import Callable
-from functools import partial
 from itertools import accumulate
 
 import torch
 import torch.distributed as dist
-from torch import nn
-from torch.nn.parallel import DistributedDataParallel
 
-import torch_arfuse as arfuse
-from harness import Trainer, setting, start_job
+import contenders
+from harness import setting, start_job
 from workloads import WORKLOADS
 
-WRAPPERS: dict[str, Callable[[nn.Module], nn.Module]] = {
-    "ddp": DistributedDataParallel,
-    "ddp-views": partial(DistributedDataParallel, gradient_as_bucket_view=True),
-    "arfuse": arfuse.FusedDDP,
+WRAPPERS = {
+    "ddp": contenders.BASIC[contenders.DEFAULT_DDP],
+    "ddp-views": contenders.ddp_with_views(),
+    "arfuse": contenders.ours(),
+    "arfuse-sharded": contenders.SHARDED["arfuse sharded"],
 }
 
 
 def train(name: str, wrapper: str, device: torch.device) -> None:
     workload = WORKLOADS[name]
-    trainer = Trainer(WRAPPERS[wrapper](workload.model().to(device)), workload.batch(), device)
+    trainer = WRAPPERS[wrapper].trainer(workload.model(), workload.batch(), device)
     for _ in range(42):
         trainer.step()
 

@@ -1,4 +1,4 @@
-"""Step time beside default DDP, best DDP, no communication and each planner.
+"""Step time beside default DDP, best DDP, the floor and each planner.
 
     torchrun --nproc-per-node 8 benchmarks/train.py
     python benchmarks/testbed.py --rate 1gbit benchmarks/train.py
@@ -12,7 +12,6 @@ import copy
 import gc
 import json
 import random
-from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from statistics import geometric_mean
@@ -21,53 +20,43 @@ from typing import Any
 import numpy as np
 import torch
 import torch.distributed as dist
-from torch import nn
-from torch.nn.parallel import DistributedDataParallel
 
-import torch_arfuse as arfuse
-from harness import Trainer, setting, start_job
+import contenders
+from contenders import DEFAULT_DDP, NO_COMMUNICATION, OTHER_PLANNERS, OURS, Contender
+from floor import WireAlone
+from harness import Timed, setting, start_job
 from workloads import CPU_DEFAULTS, GPU_DEFAULTS, WORKLOADS
 
-DEFAULT_DDP, OURS, NO_COMMUNICATION = "DDP default", "arfuse", "no communication"
-OTHER_PLANNERS = ["equal_compute", "tail_budget", "size", "index"]
+WIRE_ALONE = "wire alone"
 
 
-def contenders(
-    model: nn.Module, caps_mb: list[int], planners: list[str]
-) -> dict[str, Callable[[nn.Module], nn.Module]]:
-    wrappers: dict[str, Callable[[nn.Module], nn.Module]] = {
-        NO_COMMUNICATION: lambda module: module,
-        DEFAULT_DDP: DistributedDataParallel,
+def field(tensors: int, args: argparse.Namespace) -> dict[str, Contender]:
+    return {
+        **contenders.BASIC,
+        **{f"DDP {cap} MB, views": contenders.ddp_with_views(cap) for cap in args.caps},
+        **{f"arfuse {name}": contenders.by_planner(name, tensors) for name in args.planners},
+        **(contenders.SHARDED if args.sharded else {}),
+        **(contenders.BF16 if args.bf16 else {}),
     }
-    for cap_mb in caps_mb:
-        wrappers[f"DDP {cap_mb} MB, views"] = partial(
-            DistributedDataParallel, bucket_cap_mb=cap_mb, gradient_as_bucket_view=True
-        )
-    wrappers[OURS] = arfuse.FusedDDP
-    count = len(list(model.parameters()))
-    quarters = arfuse.ByIndex([count * quarter // 4 for quarter in (1, 2, 3)])
-    for name in planners:
-        config = arfuse.Config(planner=quarters if name == "index" else name)
-        wrappers[f"arfuse {name}"] = partial(arfuse.FusedDDP, config=config)
-    return wrappers
 
 
 def measure(name: str, device: torch.device, args: argparse.Namespace) -> dict[str, dict[str, Any]]:
     torch.manual_seed(dist.get_rank())
     model, batch = WORKLOADS[name].model().to(device), WORKLOADS[name].batch()
-    trainers, results = {}, {}
-    for label, wrap in contenders(model, args.caps, args.planners).items():
-        trainers[label] = trainer = Trainer(wrap(copy.deepcopy(model)), batch, device)
+    timed: dict[str, Timed] = {WIRE_ALONE: WireAlone.of(model, batch, device)}
+    results: dict[str, dict[str, Any]] = {WIRE_ALONE: {"steps_s": []}}
+    for label, contender in field(len(list(model.parameters())), args).items():
+        timed[label] = trainer = contender.trainer(copy.deepcopy(model), batch, device)
         trainer.warm_up()
-        results[label] = result = dict[str, Any](steps_s=[])
-        if isinstance(trainer.model, arfuse.FusedDDP) and (plan := trainer.model.fusion.plan):
-            result.update(predicted_s=plan.predicted_step_s, groups=len(plan.groups))
+        results[label] = result = {"steps_s": [], "state_mb": trainer.state_bytes() / 2**20}
+        if fusion := getattr(trainer.model, "fusion", None):
+            result.update(predicted_s=fusion.plan.predicted_step_s, groups=len(fusion.plan.groups))
     gc.collect()
     shuffler = random.Random(0)
+    steps = 10 if device.type == "cuda" else 1
     for _ in range(args.rounds):
-        for label in shuffler.sample(list(trainers), len(trainers)):
-            steps = 10 if device.type == "cuda" else 1
-            results[label]["steps_s"].append(trainers[label].time_s(steps))
+        for label in shuffler.sample(list(timed), len(timed)):
+            results[label]["steps_s"].append(timed[label].time_s(steps, lead_in=args.sharded))
     return results
 
 
@@ -79,11 +68,22 @@ def report(name: str, results: dict[str, dict[str, Any]]) -> float:
         return float(np.median(steps_s[over] / steps_s[label]))
 
     best = min((label for label in steps_s if label.startswith("DDP")), key=partial(speedup, OURS))
-    print(f"\n{name} (best DDP: {best})\n")
+    floor = max((NO_COMMUNICATION, WIRE_ALONE), key=partial(speedup, OURS))
     print(
-        "| contender | ms | quartiles | exposed ms | x default | x best | groups | predicted ms |"
+        f"\n{name}: best DDP is {best}; the floor is {np.median(steps_s[floor]) * 1e3:.1f} ms "
+        f"({floor}), {speedup(floor, best):.3f}x best DDP\n"
     )
-    print("|---|---|---|---|---|---|---|---|")
+    columns = [
+        "ms",
+        "quartiles",
+        "exposed ms",
+        "x default",
+        "x best",
+        "groups",
+        "predicted ms",
+        "state MiB",
+    ]
+    print(f"| contender | {' | '.join(columns)} |\n|---|{'---|' * len(columns)}")
     for label, result in results.items():
         low, middle, high = np.percentile(steps_s[label], (25, 50, 75)) * 1e3
         exposed = np.median(steps_s[label] - steps_s[NO_COMMUNICATION]) * 1e3
@@ -93,7 +93,7 @@ def report(name: str, results: dict[str, dict[str, Any]]) -> float:
         print(
             f"| {label} | {middle:.1f} | {low:.1f}-{high:.1f} | {exposed:.1f} "
             f"| {speedup(label, DEFAULT_DDP):.3f} | {speedup(label, best):.3f} "
-            f"| {result.get('groups', '')} | {predicted} |",
+            f"| {result.get('groups', '')} | {predicted} | {result.get('state_mb', 0):.1f} |",
             flush=True,
         )
     return speedup(OURS, DEFAULT_DDP)
@@ -107,6 +107,8 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=30)
     parser.add_argument("--caps", type=int, nargs="*", default=[1, 4, 10, 25, 100], metavar="MB")
     parser.add_argument("--planners", nargs="*", default=OTHER_PLANNERS, choices=OTHER_PLANNERS)
+    parser.add_argument("--sharded", action="store_true", help="add ours, ZeRO and FSDP2")
+    parser.add_argument("--bf16", action="store_true", help="add a bf16 wire, and DDP's bf16 hook")
     parser.add_argument("--json", type=Path, help="write every step's time here")
     args = parser.parse_args()
     if unknown := set(args.workloads) - set(WORKLOADS):

@@ -59,7 +59,7 @@ def resnet50() -> Any:
     return hf.ResNetForImageClassification(hf.ResNetConfig(num_labels=1000))
 
 
-def gpt2(**sizes: int) -> Any:
+def gpt2(**sizes: Any) -> Any:
     config = hf.GPT2Config(use_cache=False, bos_token_id=0, eos_token_id=0, **sizes)
     model = hf.GPT2LMHeadModel(config)
     model.loss_type = "ForCausalLM"
@@ -75,18 +75,20 @@ def encoder(width: int, layers: int) -> dict[str, int]:
     }
 
 
+GPT_SMALL = {"n_embd": 384, "n_layer": 6, "n_head": 6, "vocab_size": 8192}
 WORKLOADS = {
     # Sized for one CPU core per rank.
     "resnet50": Workload(resnet50, images(8, 96, 1000)),
     "vgg": Workload(Vgg, images(8, 64, 100)),
-    "gpt-small": Workload(
-        lambda: gpt2(n_embd=384, n_layer=6, n_head=6, vocab_size=8192), text(6, 128, 8192)
+    "gpt-small": Workload(lambda: gpt2(**GPT_SMALL), text(6, 128, 8192)),
+    "gpt-untied": Workload(
+        lambda: gpt2(**GPT_SMALL, tie_word_embeddings=False), text(6, 128, 8192)
     ),
     "bert-classifier": Workload(
         lambda: hf.BertForSequenceClassification(hf.BertConfig(**encoder(256, 4))),
         text(8, 128, 30522, classes=2),
     ),
-    # Held out: these check that nothing is tuned to the four above.
+    # Held out: these check that nothing is tuned to the five above.
     "vit-tiny": Workload(
         lambda: hf.ViTForImageClassification(
             hf.ViTConfig(image_size=96, num_labels=100, **encoder(192, 12))
@@ -103,5 +105,5 @@ WORKLOADS = {
     "resnet50-224": Workload(resnet50, images(64, 224, 1000)),
     "gpt2": Workload(gpt2, text(8, 1024, 50257)),
 }
-CPU_DEFAULTS = ["resnet50", "vgg", "gpt-small", "bert-classifier"]
+CPU_DEFAULTS = ["resnet50", "vgg", "gpt-small", "gpt-untied", "bert-classifier"]
 GPU_DEFAULTS = ["resnet50-224", "gpt2"]

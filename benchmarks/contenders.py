@@ -1,0 +1,98 @@
+"""The ways of training that the benchmarks compare. Each makes a Trainer from a module."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.optim import ZeroRedundancyOptimizer
+from torch.nn.parallel import DistributedDataParallel
+from torch.optim import AdamW, Optimizer
+
+import torch_arfuse as arfuse
+from harness import Trainer
+from workloads import Batch
+
+NO_COMMUNICATION, DEFAULT_DDP, OURS = "no communication", "DDP default", "arfuse"
+OTHER_PLANNERS = ["equal_compute", "tail_budget", "size", "index"]
+
+# A tiny rate: learning the one batch by heart would bring denormals, which are slow.
+_SETTINGS: dict[str, Any] = {"lr": 1e-7, "fused": True}
+
+
+@dataclass(frozen=True)
+class Contender:
+    wrap: Callable[[nn.Module], nn.Module]
+    optimizer: Callable[[nn.Module], Optimizer] = lambda m: AdamW(m.parameters(), **_SETTINGS)
+
+    def trainer(self, module: nn.Module, batch: Batch, device: torch.device) -> Trainer:
+        model = self.wrap(module.to(device))
+        return Trainer(model, self.optimizer(model), batch, device)
+
+
+def ddp_with_views(cap_mb: int | None = None) -> Contender:
+    return Contender(
+        partial(DistributedDataParallel, bucket_cap_mb=cap_mb, gradient_as_bucket_view=True)
+    )
+
+
+def ours(**settings: Any) -> Contender:
+    return Contender(partial(arfuse.FusedDDP, config=arfuse.Config(**settings)))
+
+
+def by_planner(name: str, tensors: int) -> Contender:
+    quarters = arfuse.ByIndex([tensors * quarter // 4 for quarter in (1, 2, 3)])
+    return ours(planner=quarters if name == "index" else name)
+
+
+def _ddp_with_bf16_hook(module: nn.Module) -> nn.Module:
+    model = DistributedDataParallel(module, gradient_as_bucket_view=True)
+
+    def hook(group: Any, bucket: dist.GradBucket) -> torch.futures.Future[torch.Tensor]:
+        # DDP goes by the hook's name to refuse it off NCCL, although Gloo sums bf16.
+        return default_hooks.bf16_compress_hook(group, bucket)
+
+    model.register_comm_hook(None, hook)
+    return model
+
+
+def _blocks(module: nn.Module) -> Iterator[nn.Module]:
+    for child in module.children():
+        yield from child if isinstance(child, nn.ModuleList) else _blocks(child)
+
+
+def _fsdp2(module: nn.Module) -> nn.Module:
+    """Weights stay gathered for backward, which is FSDP2's fastest setting and moves our bytes."""
+    mesh = init_device_mesh(next(module.parameters()).device.type, (dist.get_world_size(),))
+    for block in (*_blocks(module), module):
+        fully_shard(block, mesh=mesh, reshard_after_forward=False)
+    return module
+
+
+BASIC = {
+    NO_COMMUNICATION: Contender(lambda module: module),
+    DEFAULT_DDP: Contender(DistributedDataParallel),
+    OURS: ours(),
+}
+SHARDED = {
+    "arfuse sharded": Contender(
+        arfuse.FusedDDP, lambda model: arfuse.ShardedOptimizer(model, AdamW, **_SETTINGS)
+    ),
+    "ZeroRedundancyOptimizer": Contender(
+        ddp_with_views().wrap,
+        lambda model: ZeroRedundancyOptimizer(
+            model.parameters(), AdamW, parameters_as_bucket_view=True, **_SETTINGS
+        ),
+    ),
+    "FSDP2": Contender(_fsdp2),
+}
+BF16 = {
+    "bf16 hook on DDP": Contender(_ddp_with_bf16_hook),
+    "arfuse bf16": ours(wire_dtype=torch.bfloat16),
+}

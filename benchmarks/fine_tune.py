@@ -1,0 +1,86 @@
+"""Fine-tune a pretrained language model with and without torch_arfuse, and compare the losses.
+
+    torchrun --nproc-per-node 2 benchmarks/fine_tune.py
+
+The text is the language reference that ships with Python. Every run sees the same batches and the
+same dropout masks, and clips its gradients.
+"""
+
+import argparse
+from pydoc_data.topics import topics
+
+import numpy as np
+import torch
+import torch.distributed as dist
+import transformers as hf
+from torch import Tensor
+from torch.nn.parallel import DistributedDataParallel
+from torch.optim import AdamW
+
+import torch_arfuse as arfuse
+from harness import setting, start_job
+
+RUNS = ("DDP", "arfuse by rows", "arfuse by rows, sharded")
+BATCH, LENGTH = 2, 64
+
+
+def losses(run: str, name: str, batches: Tensor) -> list[float]:
+    module = hf.AutoModelForCausalLM.from_pretrained(name).to(batches.device).train()
+    model: torch.nn.Module
+    if run == "DDP":
+        model = DistributedDataParallel(module)
+    else:
+        model = arfuse.FusedDDP(module, config=arfuse.Config(route="rows"))
+    optimizer: torch.optim.Optimizer
+    if run.endswith("sharded"):
+        optimizer = arfuse.ShardedOptimizer(model, AdamW, lr=5e-5, fused=True)
+    else:
+        optimizer = AdamW(model.parameters(), lr=5e-5, fused=True)
+
+    torch.manual_seed(dist.get_rank())
+    history = torch.zeros(len(batches), device=batches.device)
+    for step, tokens in enumerate(batches):
+        loss = model(input_ids=tokens, labels=tokens, use_cache=False).loss
+        loss.backward()
+        if isinstance(optimizer, arfuse.ShardedOptimizer):
+            optimizer.clip_grad_norm_(1.0)
+        else:
+            torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        optimizer.step()
+        optimizer.zero_grad()
+        history[step] = loss.detach() / dist.get_world_size()
+    dist.all_reduce(history)
+    return history.tolist()
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("--model", default="distilbert/distilgpt2", help="a hub name or a folder")
+    parser.add_argument("--steps", type=int, default=36)
+    args = parser.parse_args()
+    device = start_job()
+
+    text = " ".join(" ".join(topics.values()).split())
+    tokens = torch.tensor(
+        hf.AutoTokenizer.from_pretrained(args.model)(text, verbose=False).input_ids
+    )
+    torch.manual_seed(dist.get_rank())
+    starts = torch.randint(len(tokens) - LENGTH, (args.steps, BATCH, 1))
+    batches = tokens[starts + torch.arange(LENGTH)].to(device)
+    table = np.array([losses(run, args.model, batches) for run in RUNS])
+
+    if dist.get_rank() == 0:
+        shown = [0, args.steps // 2 - 1, args.steps - 1]
+        print(f"| loss | {' | '.join(f'step {s + 1}' for s in shown)} | largest gap to DDP |")
+        print("|---|---|---|---|---|")
+        for run, row in zip(RUNS, table, strict=True):
+            cells = " | ".join(f"{loss:.6f}" for loss in row[shown])
+            print(f"| {run} | {cells} | {np.abs(row - table[0]).max():.1e} |")
+        print(setting(device))
+    dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    main()
