@@ -10,7 +10,7 @@ import torch_arfuse as arfuse
 from language import ROWS, Language, finding_by, run, slow_link, tokens
 from ranks import assert_same_on_every_rank, on_ranks
 from torch_arfuse import compat
-from torch_arfuse.planning import BackwardGraph, CostModel, Gradient, Link, Optimal
+from torch_arfuse.planning import BackwardGraph, CostModel, Gradient, Link, Optimal, simulate
 from torch_arfuse.planning.choice import Problem
 from torch_arfuse.planning.rows import Table, Touched
 from torch_arfuse.runtime.trial import Trial
@@ -146,6 +146,16 @@ def test_a_tied_table_sends_its_dense_part_when_it_exists():
 )
 def test_where_dense_wins(dense):
     assert set(dense.plan(dense.choose()).routes) == {"flat"}
+
+
+def test_a_plan_keeps_slack_where_that_is_nearly_free():
+    layers = [Gradient(f"w{i}", (25_000,), "float32", 10**5, ready_s=i / 100) for i in range(100)]
+    graph = BackwardGraph(tuple(layers), 1.0, outside_s=1.0)
+    cost, slower = (CostModel({"flat": Link.assumed(1e-4, rate)}, 1e-3) for rate in (3e7, 2e7))
+    layout = Problem(Optimal(), graph, cost, (tuple(graph.by_name),), True).choose().layout
+    best = Optimal().layout(graph, cost)
+    assert simulate(graph, cost, layout).step_s <= 1.005 * simulate(graph, cost, best).step_s
+    assert simulate(graph, slower, layout).step_s < 0.98 * simulate(graph, slower, best).step_s
 
 
 def test_few_ranks_swap_their_rows_and_many_allreduce_them():

@@ -9,6 +9,7 @@ from .plan import Plan
 from .planners import Optimal, Planner
 from .rows import DENSE_SHARE, Table, fastest_with_rows, with_rows, with_tables_apart
 from .simulator import simulate
+from .slack import with_slack
 from .unmeasured import safest_layout
 
 
@@ -49,9 +50,13 @@ class Problem:
             return Choice(safest_layout(self.planner, graph, self.cost, like_ddp), tables)
         # DDP's layout need not be a cutting of the ready order, so the search may not cover it.
         choices = [Choice(like_ddp, tables), Choice(layout, tables)]
-        return min(
-            choices if self.force_rows else [Choice(self.ddp_layout), *choices], key=self._step_s
-        )
+        if not self.force_rows:
+            choices.insert(0, Choice(self.ddp_layout))
+        best = min(choices, key=self._step_s)
+        if best == choices[0]:
+            return best
+        layout = with_slack(graph, self.cost, best.layout, limit_s=self._step_s(choices[0]))
+        return Choice(layout, tables)
 
     def plan(self, choice: Choice, *notes: str) -> Plan:
         by_rows = {table.name for table in choice.by_rows}

@@ -12,6 +12,7 @@ from .cost import CostModel
 from .graph import BackwardGraph, Gradient
 from .plan import Plan
 from .planners import Optimal
+from .slack import with_slack
 
 
 def gather_plan(
@@ -20,6 +21,7 @@ def gather_plan(
     """Its predicted step runs from the first launch to the end of forward."""
     mirrored = [replace(w, ready_s=max(0.0, forward_s - needed_s[w.name])) for w in weights[::-1]]
     graph = BackwardGraph(tuple(sorted(mirrored, key=lambda weight: weight.ready_s)), forward_s)
-    plan = Plan.priced(Optimal().layout(graph, cost), Optimal.name, graph, cost)
+    layout = with_slack(graph, cost, Optimal().layout(graph, cost))
+    plan = Plan.priced(layout, Optimal.name, graph, cost)
     groups = tuple(replace(group, params=group.params[::-1]) for group in plan.groups[::-1])
     return replace(plan, groups=groups, traced=False, measured=True)

@@ -67,6 +67,10 @@ class Link:
         """The cost of a byte in the largest messages."""
         return self.times_s[-1] / self.sizes_bytes[-1]
 
+    def scaled(self, factor: float) -> "Link":
+        """This link with every time multiplied by ``factor``."""
+        return Link(self.sizes_bytes, tuple(time_s * factor for time_s in self.times_s))
+
     def time_s(self, size_bytes: ArrayLike) -> Floats:
         return np.asarray(np.interp(np.asarray(size_bytes, dtype=np.float64), *self._points))
 

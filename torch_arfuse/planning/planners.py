@@ -9,7 +9,7 @@ from typing import ClassVar
 
 from .cost import FLAT, CostModel
 from .graph import BackwardGraph, Gradient, Layout
-from .search import best_cuts
+from .search import WORK_LIMIT, best_cuts
 from .simulator import simulate
 
 
@@ -40,8 +40,15 @@ class Optimal(Planner):
     name = "optimal"
 
     def layout(self, graph: BackwardGraph, cost: CostModel) -> Layout:
+        return self._search(graph, cost, WORK_LIMIT)
+
+    def good_layout(self, graph: BackwardGraph, cost: CostModel) -> Layout:
+        """Nearly as good, in a fraction of the time."""
+        return self._search(graph, cost, WORK_LIMIT / 100 if len(graph.gradients) < 500 else 0)
+
+    def _search(self, graph: BackwardGraph, cost: CostModel, work_limit: float) -> Layout:
         kinds = _by_kind(graph.gradients)
-        layouts = [best_cuts(graph.gradients, graph.backward_s, cost)]
+        layouts = [best_cuts(graph.gradients, graph.backward_s, cost, work_limit)]
         if len(kinds) > 1:
             # Where kinds alternate, the ready order forces a cut at each change. Planning each
             # kind alone gives a second order, in which a gradient waits for others of its kind.
@@ -52,7 +59,7 @@ class Optimal(Planner):
             ]
             order = [graph.by_name[name] for names in _as_ready(graph, groups) for name in names]
             if tuple(order) != graph.gradients:
-                layouts.append(best_cuts(order, graph.backward_s, cost))
+                layouts.append(best_cuts(order, graph.backward_s, cost, work_limit))
         return min(layouts, key=lambda layout: simulate(graph, cost, layout).step_s)
 
 

@@ -25,11 +25,11 @@ _TIE = 1e-12  # relative: steps this close are equal
 
 # At most this / gradients^2 plans are kept per cut, which bounds the run time on any input. The
 # search is exact while the fronts fit; past that, an even spread of each front goes on.
-_WORK_LIMIT = 6e7
+WORK_LIMIT = 6e7
 
 
 def best_cuts(
-    order: Sequence[Gradient], backward_s: float, cost: CostModel, work_limit: float = _WORK_LIMIT
+    order: Sequence[Gradient], backward_s: float, cost: CostModel, work_limit: float = WORK_LIMIT
 ) -> Layout:
     """The fastest layout whose groups are runs of ``order``; with no work allowed, a good one."""
     search = _Search(order, backward_s, cost)

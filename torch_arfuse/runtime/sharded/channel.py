@@ -1,20 +1,21 @@
-"""Reduce-scatter and all-gather of a message with a row for each rank.
+"""Reduce-scatter and all-gather of the shares of tensors.
 
 Gloo's own reduce-scatter is a whole allreduce, and its all-gather goes through a second buffer, so
-there each row goes straight to its rank. Gathers run on a group of their own: DDP broadcasts the
+there each share goes straight to its rank. Gathers run on a group of their own: DDP broadcasts the
 buffers before each forward, and would otherwise wait behind every weight.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from ... import compat
+from ... import compat, kernels
 from ..host_group import HostGroup
 from ..peers import Peers
+from . import shares
 
 
 class Channel:
@@ -39,25 +40,61 @@ class Channel:
         if group is not self._peers.group:
             dist.destroy_process_group(group)
 
-    def reduce_scatter(self, message: Tensor, dtype: torch.dtype) -> Callable[[], Tensor]:
-        """The result is the sum of every rank's row for this rank, in ``dtype``."""
-        if self._host is None:
-            total = torch.empty_like(message[0])
-            work = compat.reduce_scatter_single(
-                total, message.view(-1), group=self._peers.group, async_op=True
-            )
-            return lambda: (work.wait(), total.to(dtype))[1]
+    def reduce_scatter(
+        self, tensors: Sequence[Tensor], factor: float, wire_dtype: torch.dtype
+    ) -> Callable[[], list[Tensor]]:
+        """The result is this rank's share of the sum of ``factor`` times each tensor."""
+        if self._host is not None:
+            return self._scatter_directly(self._host, tensors, factor, wire_dtype)
+        rank, ranks = self._peers.rank, self._peers.size
+        message = shares.pack(tensors, ranks)
+        if wire_dtype == message.dtype:
+            kernels.scale_(message, factor)
+        else:
+            narrow = torch.empty_like(message, dtype=wire_dtype)
+            message = kernels.scale_cast(narrow, message, factor)
+        total = torch.empty_like(message[0])
+        work = compat.reduce_scatter_single(
+            total, message.view(-1), group=self._peers.group, async_op=True
+        )
 
-        theirs = {rank: torch.empty_like(message[0]) for rank in self._others}
-        wait = self._host.exchange({rank: message[rank] for rank in self._others}, theirs)
+        def wait() -> list[Tensor]:
+            work.wait()
+            return shares.unpack_row(total.to(tensors[0].dtype), tensors, rank, ranks)
 
-        def add_up() -> Tensor:
+        return wait
+
+    def _scatter_directly(
+        self, host: HostGroup, tensors: Sequence[Tensor], factor: float, wire_dtype: torch.dtype
+    ) -> Callable[[], list[Tensor]]:
+        """Each element is read once: scaled on its way out, or added where it lies."""
+        flats = [tensor.reshape(-1) for tensor in tensors]
+
+        def shares_of(rank: int) -> list[Tensor]:
+            return [shares.share_of(flat, rank, self._peers.size) for flat in flats]
+
+        def row_for(pieces: list[Tensor]) -> Tensor:
+            return flats[0].new_empty(sum(map(len, pieces)), dtype=wire_dtype)
+
+        ours = {}
+        for rank in self._others:
+            pieces = shares_of(rank)
+            ours[rank] = row = row_for(pieces)
+            for place, piece in zip(row.split(list(map(len, pieces))), pieces, strict=True):
+                kernels.scale_cast(place, piece, factor)
+        own = shares_of(self._peers.rank)
+        theirs = {rank: row_for(own) for rank in self._others}
+        wait = host.exchange(ours, theirs)
+
+        def add_up() -> list[Tensor]:
             wait()
-            total, *rows = *theirs.values(), message[self._peers.rank]
-            total = total.to(dtype)
+            total, *rows = list(theirs.values()) or [row_for(own).zero_()]
+            total = total.to(flats[0].dtype)
             for row in rows:
                 total.add_(row)
-            return total
+            sums = list(total.split(list(map(len, own))))
+            compat.foreach_add_(sums, own, alpha=factor)
+            return sums
 
         return add_up
 

@@ -6,7 +6,6 @@ from collections.abc import Callable, Iterable, Sequence
 import torch
 from torch import Tensor
 
-from ... import kernels
 from ...compat import DdpInternals
 from ...planning import Plan
 from ..host_group import HostGroup
@@ -41,7 +40,7 @@ class Sharding:
         return all(id(parameter) in self._parameters for parameter in parameters)
 
     def sender(self, parameters: Sequence[Tensor], wire_dtype: torch.dtype | None) -> Sender:
-        return _ScatterSender(parameters, self.peers, self._channel, wire_dtype, self._reduced)
+        return _ScatterSender(parameters, self._channel, wire_dtype, self._reduced)
 
     def gatherer(self, weights: dict[str, Tensor]) -> Gatherer:
         self._gatherers.add(gatherer := Gatherer(weights, self._module, self.peers, self._channel))
@@ -99,36 +98,27 @@ class _ScatterSender(Sender):
     def __init__(
         self,
         parameters: Sequence[Tensor],
-        peers: Peers,
         channel: Channel,
         wire_dtype: torch.dtype | None,
         reduced: dict[int, Tensor],
     ) -> None:
         self._parameters = parameters
-        self._peers = peers
         self._channel = channel
         self._wire_dtype = on_the_wire(parameters[0].dtype, wire_dtype)
         self._reduced = reduced
         self._sizes = [parameter.numel() for parameter in parameters]
         # A bucket holds each gradient in its parameter's memory format.
         self._likes = [torch.empty_like(parameter, device="meta") for parameter in parameters]
-        self._total: Callable[[], Tensor] | None = None
+        self._sums: Callable[[], list[Tensor]] | None = None
 
     def send(self, bucket: Tensor, factor: float) -> None:
         gradients = [
             flat if like.is_contiguous() else flat.as_strided(like.shape, like.stride())
             for flat, like in zip(bucket.split_with_sizes(self._sizes), self._likes, strict=True)
         ]
-        message = shares.pack(gradients, self._peers.size)
-        if self._wire_dtype == message.dtype:
-            kernels.scale_(message, factor)
-        else:
-            narrow = torch.empty_like(message, dtype=self._wire_dtype)
-            message = kernels.scale_cast(narrow, message, factor)
-        self._total = self._channel.reduce_scatter(message, bucket.dtype)
+        self._sums = self._channel.reduce_scatter(gradients, factor, self._wire_dtype)
 
     def collect(self, bucket: Tensor) -> None:
-        assert self._total is not None, "every bucket is sent before any is collected"
-        total, self._total = self._total(), None
-        own = shares.unpack_row(total, self._parameters, self._peers.rank, self._peers.size)
+        assert self._sums is not None, "every bucket is sent before any is collected"
+        own, self._sums = self._sums(), None
         self._reduced.update(zip(map(id, self._parameters), own, strict=True))
