@@ -1,0 +1,117 @@
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from click.testing import CliRunner
+
+from machines import CUBE_MESH, MACHINES, matrix
+from torch_arfuse import cli
+from torch_arfuse.topology import TopologyError, load
+
+SAMPLES = Path(__file__).parents[2] / "shared" / "topologies"
+TEXT = (
+    "\tGPU0\tGPU1\tGPU2\tNIC0\tCPU Affinity\tNUMA Affinity\tGPU NUMA ID\n"
+    "GPU0\t X \tNV12\tSYS\tPIX\t0-23,48-71\t0\t\tN/A\n"
+    "GPU1\tNV12\t X \tPHB\tSYS\t0-23,48-71\t0\t\tN/A\n"
+    "GPU2\tSYS\tPHB\t X \tSYS\t24-47\t1\t\tN/A\n"
+    "NIC0\tPIX\tSYS\tSYS\t X \n\nLegend:\n\n  X    = Self\n  NV#  = A bonded set of # NVLinks\n"
+)
+XML = """<system version="1"><cpu numaid="0"><pci busid="0000:01:00.0">
+<pci busid="0000:03:00.0"><gpu dev="1"><nvlink target="0000:0A:00.0" count="12" tclass="0x030200"/>
+<nvlink target="0000:77:00.0" count="2" tclass="0x030200"/></gpu></pci>
+<pci busid="0000:0a:00.0"><gpu dev="0"><nvlink target="0000:03:00.0" count="12" tclass="0x030200"/>
+</gpu></pci></pci><pci busid="0000:04:00.0"><gpu dev="2"/></pci></cpu></system>"""
+
+
+def by_line(change):
+    return "\n".join(map(change, TEXT.splitlines()))
+
+
+PASTES = {
+    "spaces": TEXT.expandtabs(),
+    "one space": by_line(lambda line: " ".join(line.split())),
+    "no-break spaces": TEXT.replace("\t", "\xa0\xa0"),
+    "one line": " ".join(TEXT.split()),
+    "wrapped": TEXT.replace("NV12\t", "NV12\n"),
+    "glued": TEXT.replace("GPU0\tGPU1\tGPU2\t", "GPU0GPU1GPU2").replace("SYS\tP", "SYSP"),
+    "colours": TEXT.replace("\tGPU0", "\t\x1b[4mGPU0").replace("ID\n", "ID\x1b[0m\n"),
+    "colours with no escape": TEXT.replace("\tGPU0", "\t[4mGPU0"),
+    "a chat": f"On GPU0 I get:\n```\n$ nvidia-smi topo -m\n{TEXT}```\nWhy is GPU2 slow?",
+    "quoted": by_line(lambda line: f"> {line}"),
+    "a log": by_line(lambda line: f"[node3] 12:00:01 {line}"),
+    "markdown": by_line(lambda line: "| " + line.replace("\t", " | ") + " |"),
+    "twice": TEXT + TEXT,
+    "windows": TEXT.replace("\n", "\r\n").encode("utf-16"),
+    "a mark": TEXT.encode("utf-8-sig"),
+    "latin-1": f"café\n{TEXT}".encode("latin-1"),
+}
+
+
+def loaded(folder, content):
+    (path := folder / "topo").write_bytes(content.encode() if isinstance(content, str) else content)
+    return load(path)
+
+
+def test_every_sample():
+    if not SAMPLES.exists():
+        pytest.skip("the sample files are absent")
+    for name, islands in json.loads((SAMPLES / "islands.json").read_bytes()).items():
+        result = CliRunner().invoke(cli.main, ["topo", str(SAMPLES / name), "--json"])
+        assert json.loads(result.stdout)["islands"] == islands, name
+
+
+def test_a_clean_file(tmp_path):
+    topology = loaded(tmp_path, TEXT)
+    assert matrix(topology) == [["X", "NV12", "SYS"], ["NV12", "X", "PHB"], ["SYS", "PHB", "X"]]
+    assert [gpu.numa for gpu in topology.gpus] == [0, 0, 1]
+    assert matrix(loaded(tmp_path, TEXT.partition("\n")[2])) == matrix(topology)
+
+
+@pytest.mark.parametrize("paste", PASTES)
+def test_a_paste_gives_the_same(tmp_path, paste):
+    assert loaded(tmp_path, PASTES[paste]) == loaded(tmp_path, TEXT)
+
+
+def test_xml(tmp_path):
+    topology = loaded(tmp_path, f"$ cat topo.xml\n{XML}\n$")
+    assert matrix(topology) == [["X", "NV12", "PHB"], ["NV12", "X", "PHB"], ["PHB", "PHB", "X"]]
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (TEXT.partition("GPU2\tSYS")[0], "row GPU2 is missing"),
+        (TEXT.partition("\t X \tSYS\t24")[0], "row GPU2 is cut short: it has 2 of 3"),
+        (TEXT.replace("GPU1\tNV12", "GPU1\tNV1"), "row GPU0 has NV12.*row GPU1 has NV1 "),
+        (TEXT.replace("GPU1\tNV12\t", "GPU1\t"), "row GPU1 must have X"),
+        (TEXT.replace("X \tPHB", "X \tOK"), "row GPU1 is cut short.*'OK'"),
+        ("\n".join(TEXT.splitlines()[1:3]), "row GPU2 may be missing"),
+        (TEXT + TEXT.replace("NV12", "NV4"), "several matrices"),
+        ("", "nvidia-smi topo -m"),
+        (b"\x80\x02}q\x00", "nvidia-smi topo -m"),
+        (XML[:300], "cut short"),
+        (XML.replace('count="12"', 'count="4"', 1), "not symmetric: row GPU0"),
+        (XML.replace('dev="2"', 'dev="two"'), "whole number"),
+        ("<system><gpu dev='0'/></system>", "not inside a <pci>"),
+        ("GPU0 X " * 10**6, "limit"),
+        (" " * (10**7 + 1), "limit of 10 MB"),
+    ],
+    ids=lambda value: str(len(value)),
+)
+def test_a_damaged_file(tmp_path, content, message):
+    with pytest.raises(TopologyError, match=message):
+        loaded(tmp_path, content)
+
+
+def test_the_command_prints_what_it_reads(tmp_path):
+    command = [sys.executable, "-m", "torch_arfuse", "topo", MACHINES / "cube-mesh.txt"]
+    output = subprocess.run(command, capture_output=True, text=True, check=True, timeout=120).stdout
+    assert "Islands: [0, 1, 2, 3, 4, 5, 6, 7]" in output and "  7(" in output
+    assert loaded(tmp_path, output) == CUBE_MESH
+
+
+def test_the_command_on_a_bad_file(tmp_path):
+    result = CliRunner().invoke(cli.main, ["topo", str(tmp_path / "none")])
+    assert result.exit_code == 1 and result.stderr.count("\n") == 1 and "No such" in result.stderr

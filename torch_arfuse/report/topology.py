@@ -1,0 +1,41 @@
+"""A topology as data and as text."""
+
+from typing import Any
+
+from ..topology import MOST_GPUS_IN_TREES, Topology, Tree, trees_of
+
+
+def as_data(topology: Topology) -> dict[str, Any]:
+    gpus = range(len(topology))
+    return {
+        "islands": topology.islands,
+        "hosts": topology.hosts,
+        "numa": [gpu.numa for gpu in topology.gpus],
+        "matrix": [[topology.link(a, b) for b in gpus] for a in gpus],
+        "trees": [{"root": tree.root, "edges": tree.edges} for tree in _trees(topology)],
+    }
+
+
+def as_text(topology: Topology) -> str:
+    """The matrix is laid out so that ``load`` reads it back."""
+    data = as_data(topology)
+    names = [f"GPU{a}" for a in range(len(topology))]
+    rows = [["", *names, "Host", "NUMA"]]
+    for name, cells, gpu in zip(names, data["matrix"], topology.gpus, strict=True):
+        rows.append([name, *cells, str(gpu.host), "?" if gpu.numa is None else str(gpu.numa)])
+    lines = ["".join(f"{cell:7}" for cell in row).rstrip() for row in rows]
+    lines += ["", f"Islands: {' '.join(str(list(island)) for island in topology.islands)}", ""]
+    if trees := _trees(topology):
+        lines += ["Trees, as root(children):", *(f"  {_nested(t, t.root)}" for t in trees)]
+    else:
+        lines.append(f"No trees: they are for up to {MOST_GPUS_IN_TREES} GPUs")
+    return "\n".join(lines)
+
+
+def _trees(topology: Topology) -> list[Tree]:
+    return trees_of(topology) if len(topology) <= MOST_GPUS_IN_TREES else []
+
+
+def _nested(tree: Tree, node: int) -> str:
+    children = " ".join(_nested(tree, child) for parent, child in tree.edges if parent == node)
+    return f"{node}({children})" if children else str(node)

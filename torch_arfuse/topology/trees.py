@@ -1,0 +1,102 @@
+"""One spanning tree for each root, after MXNet's topology-aware trees."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import count
+
+import numpy as np
+
+from .bisection import Weights, bisect
+from .matrix import Topology, TopologyError
+
+MOST_GPUS_IN_TREES = 16
+
+_PENALTY = 0.7
+_TRIES_PER_DEPTH = 300
+
+Edge = tuple[int, int]
+"""A parent and its child."""
+
+
+@dataclass(frozen=True)
+class Tree:
+    root: int
+    edges: tuple[Edge, ...]
+    """A node is a child before it is a parent."""
+
+    def depths(self) -> dict[int, int]:
+        depths = {self.root: 0}
+        for parent, child in self.edges:
+            depths[child] = depths[parent] + 1
+        return depths
+
+
+def weights_of(topology: Topology) -> Weights:
+    """1 + the NVLinks. Other links count for little, and for nothing if NVLink joins all."""
+    size = len(topology)
+    slow = 0.0 if len(topology.islands) == 1 else 1 / size
+
+    def weight(a: int, b: int) -> float:
+        if nvlinks := topology.nvlinks(a, b):
+            return 1.0 + nvlinks
+        return {"X": 0.0, "NET": slow / size}.get(topology.link(a, b), slow)
+
+    return np.array([[weight(a, b) for b in range(size)] for a in range(size)])
+
+
+def trees_of(topology: Topology) -> list[Tree]:
+    """Each tree makes its links less attractive to the later ones."""
+    if len(topology) > MOST_GPUS_IN_TREES:
+        raise TopologyError(f"trees are for up to {MOST_GPUS_IN_TREES} GPUs, not {len(topology)}")
+    weights, trees = weights_of(topology), []
+    for root in range(len(topology)):
+        edges = _by_bisection(weights, range(len(weights)), root)
+        tree = Tree(root, tuple(_by_backtracking(weights, root) if edges is None else edges))
+        for parent, child in tree.edges:
+            weights[[parent, child], [child, parent]] *= _PENALTY
+        trees.append(tree)
+    return trees
+
+
+def _by_bisection(weights: Weights, cluster: Sequence[int], root: int) -> list[Edge] | None:
+    """The root adopts its best-linked node in the other half, as the root of that half."""
+    if len(cluster) == 1:
+        return []
+    own, other = sorted(bisect(weights, cluster), key=lambda half: root not in half)
+    child = max(other, key=lambda node: weights[root, node])
+    if not weights[root, child]:
+        return None
+    near, far = _by_bisection(weights, own, root), _by_bisection(weights, other, child)
+    return None if near is None or far is None else [(root, child), *near, *far]
+
+
+def _by_backtracking(weights: Weights, root: int) -> list[Edge]:
+    """In each round, each node of the tree adopts at most one more. Fewest rounds first.
+
+    Proving that a number of rounds is too few can take very long, so each gets a fixed number of
+    tries. With a round for every node, the first try succeeds.
+    """
+    size = len(weights)
+    neighbours = [[int(b) for b in np.argsort(-row, kind="stable") if row[b]] for row in weights]
+
+    def grow(reached: list[int], turn: int, adopters: int, rounds: int) -> list[Edge] | None:
+        nonlocal tries
+        if len(reached) == size:
+            return []
+        if turn == adopters:
+            return grow(reached, 0, len(reached), rounds - 1) if rounds > 1 else None
+        if tries <= 0 or (len(reached) + adopters - turn) * 2 ** (rounds - 1) < size:
+            return None
+        parent = reached[turn]
+        for child in neighbours[parent]:
+            if child not in reached:
+                if (rest := grow([*reached, child], turn + 1, adopters, rounds)) is not None:
+                    return [(parent, child), *rest]
+                tries -= 1
+        return grow(reached, turn + 1, adopters, rounds)
+
+    for rounds in count(max(1, (size - 1).bit_length())):
+        tries = _TRIES_PER_DEPTH
+        if (edges := grow([root], 0, 1, rounds)) is not None:
+            break
+    return edges
