@@ -4,6 +4,9 @@ Each host is a network namespace, joined to the others by a veth pair on a bridg
 bucket on its uplink. For example:
 
     python benchmarks/testbed.py --hosts 2 --rate 1gbit benchmarks/train.py resnet50
+
+With --wiring, each GPU of a topology file is a host. Its NVLinks become cables of their own, and
+its uplink stands for PCIe.
 """
 
 import argparse
@@ -14,6 +17,9 @@ import sys
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from itertools import combinations
+
+from torch_arfuse.topology import Topology, load
 
 INTERFACE = "uplink"
 
@@ -52,9 +58,25 @@ def network(hosts: int, rate: str | None) -> Iterator[list[str]]:
             run(f"ip -n {name} link set {INTERFACE} up")
             run(f"ip -n {name} link set lo up")
             if rate:
-                bucket = f"tbf rate {rate} burst 256kb latency 100ms"
-                run(f"tc -n {name} qdisc add dev {INTERFACE} root {bucket}")
+                shape(name, INTERFACE, rate)
         yield names
+
+
+def shape(name: str, interface: str, rate: str) -> None:
+    run(f"tc -n {name} qdisc add dev {interface} root tbf rate {rate} burst 256kb latency 100ms")
+
+
+def wire(names: list[str], topology: Topology, nvlink_mbit: int) -> None:
+    for a, b in combinations(range(len(names)), 2):
+        if nvlinks := topology.nvlinks(a, b):
+            peer = f"peer name to{a} mtu 9000 netns {names[b]}"
+            run(f"ip -n {names[a]} link add to{b} mtu 9000 type veth {peer}")
+            for here, there in ((a, b), (b, a)):
+                run(f"ip -n {names[here]} link set to{there} up")
+                shape(names[here], f"to{there}", f"{nvlinks * nvlink_mbit}mbit")
+            for here, there in ((a, b), (b, a)):
+                way = f"dev to{there} src {address(here)}"
+                run(f"ip -n {names[here]} route add {address(there)}/32 {way}")
 
 
 def launch(names: list[str], ranks_per_host: int, script: list[str], label: str) -> int:
@@ -97,6 +119,8 @@ def main() -> int:
     parser.add_argument("--hosts", type=int, default=2)
     parser.add_argument("--ranks-per-host", type=int, default=1)
     parser.add_argument("--rate", help="of each uplink, in tc's words (1gbit); default: unshaped")
+    parser.add_argument("--wiring", type=load, metavar="FILE", help="in place of --hosts")
+    parser.add_argument("--nvlink-mbit", type=int, default=100, help="the rate of one NVLink")
     parser.add_argument("script", nargs=argparse.REMAINDER, help="the script and its arguments")
     args = parser.parse_args()
     if not args.script:
@@ -104,8 +128,12 @@ def main() -> int:
     if os.geteuid() != 0:
         parser.error("creating network namespaces needs root")
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the namespaces go too
-    label = f"{args.hosts} hosts x {args.ranks_per_host} rank(s), {args.rate or 'unshaped'}"
-    with network(args.hosts, args.rate) as names:
+    hosts = len(args.wiring) if args.wiring else args.hosts
+    label = f"{hosts} hosts x {args.ranks_per_host} rank(s), {args.rate or 'unshaped'}"
+    with network(hosts, args.rate) as names:
+        if args.wiring:
+            wire(names, args.wiring, args.nvlink_mbit)
+            label += f", {args.nvlink_mbit}mbit for each NVLink"
         return launch(names, args.ranks_per_host, args.script, label)
 
 

@@ -7,13 +7,13 @@ import torch.distributed as dist
 from ranks import assert_same_on_every_rank, device, on_ranks
 from torch_arfuse.runtime.peers import Peers
 from torch_arfuse.runtime.probe import probe
-from torch_arfuse.runtime.routes import available_routes
+from torch_arfuse.runtime.routes.flat import FlatRoute
 
 
 @on_ranks(2, 3, gpu=True)
 def test_every_rank_gets_the_same_curve():
     peers = Peers(dist.group.WORLD, device())
-    cost = probe(peers, available_routes(peers.group), 300_000, torch.bfloat16)
+    cost = probe(peers, {"flat": FlatRoute(peers.group)}, 300_000, torch.bfloat16)
     assert_same_on_every_rank(cost)
     assert cost.links["flat"].sizes_bytes[0] == 1024 and cost.links["flat"].latency_s > 0
     assert cost.launch_s > 0 and cost.pack_s_per_byte > 0 and cost.wire_dtype == "bfloat16"

@@ -311,7 +311,7 @@ def test_tables_go_dense_for_a_cuda_graph(tied):
     zero(twins)
     with mock.patch.object(arfuse.Fusion, "_capturing", True):
         assert run(twins, plain) == [len(twins.fused.fusion.plan.groups) - 1]
-    assert "table.weight goes dense: a CUDA graph" in twins.fused.fusion.plan.summary()
+    assert "'rows' is ruled out: a CUDA graph" in twins.fused.fusion.plan.summary()
 
 
 @on_ranks(2)

@@ -101,7 +101,7 @@ def test_a_penalty_on_one_rank_is_seen(method, reason):
 
 @on_ranks(2)
 def test_hosts_that_cannot_connect():
-    with mock.patch.object(compat, "private_gloo", side_effect=RuntimeError("no interface")):
+    with mock.patch.object(compat, "private_group", side_effect=RuntimeError("no interface")):
         plan = planned(Language(False))
     assert table_group(plan).route == "flat" and "GLOO_SOCKET_IFNAME" in plan.summary()
 

@@ -13,7 +13,7 @@ from torch.nn.parallel import DistributedDataParallel
 import torch_arfuse as arfuse
 from language import Language, message_sizes, rows_plan, tokens
 from ranks import assert_same_on_every_rank, device, on_ranks
-from torch_arfuse.runtime.host_group import HostGroup
+from torch_arfuse.runtime.groups import Communicator
 from trainers import Trainers
 from twins import (
     SETTLES_WITHIN,
@@ -101,11 +101,11 @@ def test_gloo_sends_each_rank_only_its_share():
     trainers = Trainers(mlp(), config=SMALL_GROUPS)
     trainers.train(15)
     exchange = mock.patch.object(
-        HostGroup, "exchange", autospec=True, side_effect=HostGroup.exchange
+        Communicator, "exchange", autospec=True, side_effect=Communicator.exchange
     )
     with message_sizes() as others, exchange as calls:
         loss_of(trainers.fused(batch())).backward()
-    sent = sum(row.nbytes for call in calls.call_args_list for row in call.args[1].values())
+    sent = sum(row.nbytes for call in calls.call_args_list for _, row in call.args[1])
     total = sum(p.nbytes for p in trainers.fused.parameters())
     assert not others and sent == total - total // dist.get_world_size()
 

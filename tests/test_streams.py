@@ -2,7 +2,6 @@
 
 import contextlib
 import random
-import time
 from unittest import mock
 
 import pytest
@@ -14,15 +13,7 @@ from language import Language, rows_plan, tokens
 from ranks import device, on_ranks
 from torch_arfuse.runtime.routes.flat import FlatRoute
 from trainers import Trainers
-from twins import SMALL_GROUPS, TINY_BUCKETS, Twins, batch, loss_of, mlp, settle
-
-
-def stall():
-    """Hold up the current CUDA stream, or this thread, for up to a few milliseconds."""
-    if device().type == "cuda":
-        torch.cuda._sleep(random.randrange(5_000_000))
-    else:
-        time.sleep(random.random() * 1e-3)
+from twins import SMALL_GROUPS, TINY_BUCKETS, Twins, batch, loss_of, mlp, settle, stall
 
 
 class LateRoute(FlatRoute):

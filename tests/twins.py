@@ -2,6 +2,8 @@
 
 import contextlib
 import copy
+import random
+import time
 
 import torch
 from torch import nn
@@ -75,6 +77,14 @@ class ConvNet(nn.Module):
 
     def forward(self, x):
         return self.head(self.layers(x.view(-1, 4, 2, 2)).flatten(1))
+
+
+def stall():
+    """Hold up the current CUDA stream, or this thread, for up to a few milliseconds."""
+    if device().type == "cuda":
+        torch.cuda._sleep(random.randrange(5_000_000))
+    else:
+        time.sleep(random.random() * 1e-3)
 
 
 def batch(rows=4):

@@ -6,6 +6,7 @@ from .ddp import FusedDDP, attach
 from .optimizer import ShardedOptimizer
 from .planning import ByIndex, BySize, EqualCompute, Group, Optimal, Plan, PlanError, TailBudget
 from .runtime import Fusion
+from .topology import Topology, TopologyError
 
 __all__ = [
     "ByIndex",
@@ -21,6 +22,8 @@ __all__ = [
     "PlanError",
     "ShardedOptimizer",
     "TailBudget",
+    "Topology",
+    "TopologyError",
     "attach",
     "kernels",
 ]

@@ -1,15 +1,23 @@
 """What the user may choose."""
 
 import os
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
 
-from .planning import FLAT, PLANNERS, ROWS, Plan, Planner
+from .planning import PLANNERS, ROUTES, Plan, Planner
+from .topology import Topology, TopologyError, load
 from .trace import dtype_name
 
 _WIRE_DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
-_ROUTES = ("auto", FLAT, ROWS)
+_ROUTES = ("auto", *ROUTES)
+
+
+def _are_islands(value: object) -> bool:
+    return isinstance(value, Sequence) and all(
+        isinstance(ranks, Sequence) and all(type(rank) is int for rank in ranks) for ranks in value
+    )
 
 
 class ConfigError(ValueError):
@@ -28,6 +36,8 @@ class Config:
     """Send wider gradients in this dtype. Lossy."""
     route: str = "auto"
     """``"auto"`` lets the planner choose; a route's name forces it wherever it applies."""
+    topology: str | os.PathLike[str] | Topology | Sequence[Sequence[int]] | None = None
+    """In place of discovery: a file that ``arfuse topo`` reads, or the ranks of each island."""
     bucket_views: bool = True
     """Let each ``.grad`` live in its bucket for as long as nothing else refers to it."""
 
@@ -47,6 +57,14 @@ class Config:
         )
         self._require("route", self.route in _ROUTES, f"one of {', '.join(map(repr, _ROUTES))}")
         self._require("bucket_views", isinstance(self.bucket_views, bool), "True or False")
+        if not isinstance(self.topology, str | os.PathLike | Topology | None):
+            rule = "a path, a Topology, or the ranks of each island such as [[0, 1], [2, 3]]"
+            self._require("topology", _are_islands(self.topology), rule)
+            object.__setattr__(self, "topology", tuple(map(tuple, self.topology)))
+            try:
+                self.given_topology()
+            except TopologyError as error:
+                raise ConfigError(f"Config: topology {error}") from None
         if self.plan is not None and self.planner_object != PLANNERS["optimal"]:
             raise ConfigError(
                 "Config: a saved plan runs as it is, so give plan or planner, not both"
@@ -59,6 +77,13 @@ class Config:
     @property
     def wire_dtype_name(self) -> str | None:
         return None if self.wire_dtype is None else dtype_name(self.wire_dtype)
+
+    def given_topology(self) -> Topology | None:
+        if isinstance(self.topology, str | os.PathLike):
+            return load(self.topology)
+        if isinstance(self.topology, Topology | None):
+            return self.topology
+        return Topology.of_hosts(self.topology)
 
     def _require(self, field: str, valid: bool, rule: str) -> None:
         if not valid:

@@ -15,8 +15,9 @@ from .ddp import Buckets, DdpInternals, InterceptedDDP
 from .groups import (
     AllgatherOptions,
     all_gather_single,
+    coalesced,
     let_gloo_finish_before_exit,
-    private_gloo,
+    private_group,
     reduce_scatter_single,
     timeout_of,
 )

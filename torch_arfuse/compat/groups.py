@@ -3,8 +3,9 @@
 import atexit
 import functools
 import time
+from collections.abc import Sequence
 from datetime import timedelta
-from typing import Any
+from typing import Any, cast
 
 import torch
 import torch.distributed as dist
@@ -32,7 +33,34 @@ def timeout_of(group: dist.ProcessGroup, device: torch.device) -> timedelta:
     return getattr(options, "_timeout", dist.default_pg_timeout)
 
 
-def private_gloo(group: dist.ProcessGroup, name: str, timeout: timedelta) -> Any:
-    """A Gloo backend of ``group``'s ranks that torch does not list. It ends when dropped."""
-    store = dist.PrefixStore(name, dist.distributed_c10d._get_process_group_store(group))
-    return dist.ProcessGroupGloo(store, group.rank(), group.size(), timeout)
+def private_group(
+    parent: dist.ProcessGroup,
+    name: str,
+    ranks: Sequence[int],
+    device: torch.device,
+    timeout: timedelta,
+) -> dist.ProcessGroup:
+    """A group of some of ``parent``'s ranks that torch does not list. Only they need call."""
+    store = dist.PrefixStore(name, dist.distributed_c10d._get_process_group_store(parent))
+    place = store, ranks.index(parent.rank()), len(ranks)
+    group: Any = dist.ProcessGroup(*place)
+    backend: Any
+    if device.type == "cuda":
+        options = dist.ProcessGroupNCCL.Options()
+        options._timeout = timeout
+        kind, backend = group.BackendType.NCCL, dist.ProcessGroupNCCL(*place, options)
+    else:
+        kind, backend = group.BackendType.GLOO, dist.ProcessGroupGloo(*place, timeout)
+    group._set_default_backend(kind)
+    group._register_backend(torch.device(device.type), kind, backend)
+    return cast(dist.ProcessGroup, group)
+
+
+def coalesced(
+    group: dist.ProcessGroup, device: torch.device, batch: Sequence[tuple[Any, torch.Tensor, int]]
+) -> dist.Work:
+    """Sends and receives as one NCCL call. ``batch_isend_irecv`` takes only listed groups."""
+    group._start_coalescing(device)
+    for start, tensor, rank in batch:
+        start([tensor], rank, 0)
+    return group._end_coalescing(device)

@@ -1,6 +1,6 @@
 """Graphs, link curves, the simulator, planners and plans. numpy only: no processes, no devices."""
 
-from .cost import FLAT, CostModel
+from .cost import FLAT, ROUTES, TREES, TWO_LEVEL, CostModel
 from .graph import ROWS, BackwardGraph, Gradient, Layout
 from .link import Link
 from .plan import Group, Parameter, Plan, PlanError
@@ -10,7 +10,10 @@ from .simulator import Timeline, simulate
 __all__ = [
     "FLAT",
     "PLANNERS",
+    "ROUTES",
     "ROWS",
+    "TREES",
+    "TWO_LEVEL",
     "BackwardGraph",
     "ByIndex",
     "BySize",

@@ -3,9 +3,9 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
-from .cost import CostModel
+from .cost import FLAT, CostModel
 from .graph import ROWS, BackwardGraph, Layout
-from .plan import Plan
+from .plan import Group, Plan
 from .planners import Optimal, Planner
 from .rows import DENSE_SHARE, Table, fastest_with_rows, with_rows, with_tables_apart
 from .simulator import simulate
@@ -19,6 +19,7 @@ class Choice:
 
     layout: Layout
     by_rows: tuple[Table, ...] = ()
+    all_flat: bool = False
 
 
 @dataclass(frozen=True)
@@ -32,6 +33,12 @@ class Problem:
     force_rows: bool = False
     dense_because: Mapping[str, str] = field(default_factory=dict)
     """For the tables that were ruled out."""
+    notes: Sequence[str] = ()
+
+    @property
+    def ddp(self) -> Choice:
+        """What stock DDP does."""
+        return Choice(self.ddp_layout, all_flat=True)
 
     def choose(self) -> Choice:
         if not isinstance(self.planner, Optimal):
@@ -50,8 +57,8 @@ class Problem:
             return Choice(safest_layout(self.planner, graph, self.cost, like_ddp), tables)
         # DDP's layout need not be a cutting of the ready order, so the search may not cover it.
         choices = [Choice(like_ddp, tables), Choice(layout, tables)]
-        if not self.force_rows:
-            choices.insert(0, Choice(self.ddp_layout))
+        if not self.force_rows and self.cost.forced in (None, FLAT):
+            choices.insert(0, self.ddp)
         best = min(choices, key=self._step_s)
         if best == choices[0]:
             return best
@@ -59,6 +66,7 @@ class Problem:
         return Choice(layout, tables)
 
     def plan(self, choice: Choice, *notes: str) -> Plan:
+        notes = (*self.notes, *notes)
         by_rows = {table.name for table in choice.by_rows}
         reasons = {table.name: self._why_dense(table) for table in self.tables}
         for name, reason in {**reasons, **self.dense_because}.items():
@@ -66,18 +74,21 @@ class Problem:
                 notes += (f"{name} goes dense: {reason}",)
         if because := self.graph.untraced_because:
             notes += (f"not traced ({because}), so planned from the observed order",)
-        planner = self.planner.name
-        if choice == Choice(self.ddp_layout) and planner == Optimal.name:
-            planner = "ddp"
-        plan = Plan.priced(choice.layout, planner, self._graph(choice.by_rows), self.cost)
-        baselines = {"ddp": self._step_s(Choice(self.ddp_layout))}
+        graph, cost = self._graph(choice.by_rows), self._cost(choice)
+        plan = Plan.priced(choice.layout, self.planner.name, graph, cost)
+        if plan.groups == tuple(map(Group, self.ddp_layout)) and plan.planner == Optimal.name:
+            plan = replace(plan, planner="ddp")
+        baselines = {"ddp": self._step_s(self.ddp)}
         return replace(plan, baselines=baselines, measured=self.measured, notes=notes)
 
     def _graph(self, tables: Sequence[Table]) -> BackwardGraph:
         return with_rows(self.graph, self.cost, tables) if tables else self.graph
 
+    def _cost(self, choice: Choice) -> CostModel:
+        return self.cost.flat if choice.all_flat else self.cost
+
     def _step_s(self, choice: Choice) -> float:
-        return simulate(self._graph(choice.by_rows), self.cost, choice.layout).step_s
+        return simulate(self._graph(choice.by_rows), self._cost(choice), choice.layout).step_s
 
     @staticmethod
     def _why_dense(table: Table) -> str:

@@ -71,6 +71,13 @@ class Link:
         """This link with every time multiplied by ``factor``."""
         return Link(self.sizes_bytes, tuple(time_s * factor for time_s in self.times_s))
 
+    def distrusted(self, rival: "Link", margin: float) -> "Link":
+        """Slower than ``rival`` wherever it is not faster by ``margin``, which noise could be."""
+        times_s, rival_s = np.array(self.times_s), rival.time_s(self.sizes_bytes)
+        unclear = times_s > rival_s * (1 - margin)
+        times_s[unclear] = np.maximum(times_s, rival_s * (1 + margin))[unclear]
+        return Link(self.sizes_bytes, tuple(np.maximum.accumulate(times_s).tolist()))
+
     def time_s(self, size_bytes: ArrayLike) -> Floats:
         return np.asarray(np.interp(np.asarray(size_bytes, dtype=np.float64), *self._points))
 

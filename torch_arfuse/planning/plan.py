@@ -112,16 +112,15 @@ class Plan:
     def size_bytes(self, group: Group) -> int:
         return sum(self.parameters[name].size_bytes for name in group.params)
 
-    def dense(self, because: str) -> "Plan":
-        """The same groups, with no table sent by rows."""
-        tables = [group.params[0] for group in self.groups if group.route == ROWS]
-        if not tables:
+    def without(self, route: str, because: str) -> "Plan":
+        """The same groups, with flat in place of ``route``."""
+        if route not in self.routes:
             return self
         return replace(
             self,
-            groups=tuple(Group(g.params) if g.route == ROWS else g for g in self.groups),
+            groups=tuple(Group(g.params) if g.route == route else g for g in self.groups),
             predicted_step_s=None,
-            notes=(*self.notes, *(f"{name} goes dense: {because}" for name in tables)),
+            notes=(*self.notes, ruled_out(route, because)),
         )
 
     def check_model(self, gradients: Sequence[Gradient]) -> None:
@@ -142,8 +141,8 @@ class Plan:
         sparse = {gradient.name for gradient in gradients if gradient.sparse}
         if shared := [n for names in self.layout if len(names) > 1 for n in names if n in sparse]:
             faults.append(f"{_some(shared)} has a sparse gradient, which needs a group of its own")
-        if dense := [n for g in self.groups if g.route == ROWS for n in g.params if n in sparse]:
-            faults.append(f"{_some(dense)} has a sparse gradient, so it cannot go by {ROWS!r}")
+        if dense := [n for g in self.groups if g.route != FLAT for n in g.params if n in sparse]:
+            faults.append(f"{_some(dense)} has a sparse gradient, so it must go by {FLAT!r}")
         if faults:
             raise PlanError(
                 f"the plan is for another model: {'; '.join(faults)}. "
@@ -166,6 +165,9 @@ class Plan:
         """One line: what was chosen, and the predicted gain."""
         chosen = "DDP's own layout" if self.planner == "ddp" else f"planner {self.planner!r}"
         parts = [f"{chosen}, {len(self.groups)} group(s)" if self.groups else chosen]
+        for route, count in Counter(self.routes).items():
+            if route not in (FLAT, ROWS):
+                parts[0] += f", {count} by {route}"
         if tables := [group.params[0] for group in self.groups if group.route == ROWS]:
             parts[0] += f", {_some(tables)} by rows"
         if self.predicted_step_s:
@@ -181,16 +183,20 @@ class Plan:
 
     def table(self) -> str:
         """One row for each group."""
-        lines = ["group  route       MiB  params  first .. last"]
+        lines = ["group  route          MiB  params  first .. last"]
         for index, group in enumerate(self.groups):
             ends = " .. ".join(dict.fromkeys((group.params[0], group.params[-1])))
             if group.dense_part_before is not None:
                 ends += f" (its dense part goes before group {group.dense_part_before})"
             size_mb = self.size_bytes(group) / 2**20
             lines.append(
-                f"{index:5}  {group.route:6} {size_mb:8.2f}  {len(group.params):6}  {ends}"
+                f"{index:5}  {group.route:9} {size_mb:8.2f}  {len(group.params):6}  {ends}"
             )
         return "\n".join(lines)
+
+
+def ruled_out(route: str, because: str) -> str:
+    return f"the route {route!r} is ruled out: {because}"
 
 
 def _some(names: Iterable[str]) -> str:

@@ -50,6 +50,7 @@ class _Search:
     def __init__(self, order: Sequence[Gradient], backward_s: float, cost: CostModel) -> None:
         self.cost = cost
         self.count = len(order)
+        self.transfer_s = [cost.transfer_s, *(cost.of(gradient).transfer_s for gradient in order)]
         self.sent_bytes = _running_total([cost.wire_bytes(g) for g in order])
         packed_s = cost.pack_s_per_byte * _running_total(
             [0 if g.sparse else g.size_bytes for g in order]
@@ -70,7 +71,7 @@ class _Search:
         wire_s[-1], end_s[-1] = 0.0, self.compute_end_s
         for cut in range(self.count, 0, -1):
             starts = slice(self.earliest[cut], cut)
-            transfer_s = self.cost.transfer_s(self.sent_bytes[cut] - self.sent_bytes[starts])
+            transfer_s = self.transfer_s[cut](self.sent_bytes[cut] - self.sent_bytes[starts])
             rest_s = transfer_s + wire_s[cut]
             np.minimum(wire_s[starts], rest_s, out=wire_s[starts])
             by_link = rest_s + self.ready_s[cut]
@@ -90,7 +91,7 @@ class _Search:
         free_s, lost_s = np.zeros(1), np.zeros(1)
         for cut in range(1, self.count + 1):
             first = int(np.searchsorted(at, self.earliest[cut]))
-            transfer_s = cost.transfer_s(self.sent_bytes[cut] - self.sent_bytes[at[first:]])
+            transfer_s = self.transfer_s[cut](self.sent_bytes[cut] - self.sent_bytes[at[first:]])
             new_lost_s = lost_s[first:] + cost.launch_s + cost.slowdown * transfer_s
             new_free_s = np.maximum(free_s[first:] - cost.launch_s, self.ready_s[cut])
             new_free_s += (1 - cost.slowdown) * transfer_s

@@ -46,7 +46,8 @@ def simulate(graph: BackwardGraph, cost: CostModel, layout: Layout) -> Timeline:
         now_s, done_s = compute(ready_s - done_s + pack_s + cost.launch_s), ready_s
         wire_bytes = sum(map(cost.wire_bytes, gradients))
         start_s = max(now_s, link_free_s)
-        link_free_s = start_s + float(cost.transfer_s(wire_bytes))
-        transfers.append(Transfer(cost.route(wire_bytes), now_s, start_s, link_free_s))
+        routes = cost.of(gradients[0])
+        link_free_s = start_s + float(routes.transfer_s(wire_bytes))
+        transfers.append(Transfer(routes.route(wire_bytes), now_s, start_s, link_free_s))
     end_s = max(link_free_s, compute(max(0.0, graph.backward_s - done_s)))
     return Timeline(tuple(transfers), graph.outside_s + end_s)

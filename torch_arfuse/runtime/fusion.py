@@ -1,7 +1,6 @@
 """``model.fusion``: the life cycle of one model's fusion."""
 
 import enum
-import functools
 import logging
 import weakref
 from typing import Any
@@ -14,14 +13,16 @@ from .. import kernels
 from ..compat import DdpInternals
 from ..config import Config
 from ..planning import ROWS, BackwardGraph, CostModel, Plan
+from ..planning.plan import ruled_out
 from ..trace import Clock, Recorder, describe
+from .discovery import discover
+from .groups import Lease
 from .handshake import agree
-from .host_group import HostGroup
 from .log import announce
 from .peers import Peers
 from .probe import probe
 from .reduction import Reduction
-from .routes import available_routes
+from .routes import Routes
 from .sharded import Sharding
 from .trial import Trial
 from .warmup import Steps, Warmup
@@ -55,33 +56,47 @@ class Fusion:
         self._internals = internals = DdpInternals(ddp)
         self._sharding: Sharding | None = None
         self.peers = peers = Peers(ddp.process_group, ddp.device)
-        self._host_group = functools.cache(functools.partial(HostGroup, peers))
-        routes = available_routes(peers.group)
+        self._lease = Lease(peers)
+        self.groups = self._lease.manager
+        """The process groups that have been made inside the model's own."""
         gradients = list(map(describe, internals.names, internals.parameters, internals.sparse))
-        agreed = agree(peers, internals, config, gradients, routes)
+        agreed = agree(peers, internals, config, gradients)
+        self.topology = discover(peers, agreed.topology)
+        """GPU ``i`` is that of rank ``i`` of the model's group."""
         if agreed.obstacle:
             self._stand_aside(agreed.obstacle)
             return
 
-        if agreed.saved_plan and ROWS in agreed.saved_plan.routes:
-            self._host_group()  # if this fails, DDP is still untouched
-        probed = None
-        if agreed.saved_plan is None and not agreed.deterministic:
-            probed = probe(peers, routes, sum(g.size_bytes for g in gradients), config.wire_dtype)
+        self._routes = routes = Routes(self.topology, self._lease)
+        saved_plan, probed = agreed.saved_plan, None
+        if saved_plan:
+            if ROWS in saved_plan.routes:
+                self._lease.host_group()  # if this fails, DDP is still untouched
+            routes.keep(saved_plan.routes)
+            for route, because in routes.closed_because.items():
+                saved_plan = saved_plan.without(route, because)
+        elif agreed.deterministic:
+            routes.keep([config.route])
+        else:
+            routes.keep(routes.promising() if config.route in ("auto", ROWS) else [config.route])
+            size_bytes = sum(gradient.size_bytes for gradient in gradients)
+            probed = probe(peers, routes.open, size_bytes, config.wire_dtype)
+        if peers.rank == 0 and (because := routes.closed_because.get(config.route)):
+            announce(logging.WARNING, ruled_out(config.route, because))
         self._state = State.PLANNING
         self._reduction = Reduction(
-            internals, peers, self._host_group, routes, config, weakly(self.after_backward)
+            internals, self._lease, routes, config, weakly(self.after_backward)
         )
         self._reduction.recorder = recorder = Recorder(
             dict(zip(internals.names, internals.parameters, strict=True)), Clock(ddp.device)
         )
         # The parameters may outlive their wrapper.
         self._stop_watching = weakref.finalize(ddp, recorder.watch_gradients, False)
-        if agreed.saved_plan is None:
+        if saved_plan is None:
             self._warmup = Warmup(ddp.module, peers, self._reduction, recorder, config, gradients)
             self._steps = self._warmup.run(probed)
         else:
-            self._steps = _saved(agreed.saved_plan, wait=agreed.has_run)
+            self._steps = _saved(saved_plan, wait=agreed.has_run)
         self._resume(None)
 
     @property
@@ -116,8 +131,8 @@ class Fusion:
         if self._sharding:
             self._sharding.detach()
         self._state = State.STOCK
-        del self._reduction
-        self._host_group.cache_clear()
+        del self._reduction, self._routes
+        self._lease.give_back()
         if self._internals.ddp is not None:
             self._internals.restore_stock_reducer()
             self._internals.resume_step(self._accumulating, self._awaiting_backward)
@@ -131,8 +146,7 @@ class Fusion:
     def sharding(self) -> Sharding:
         """What this model's sharded optimizers have in common. A collective the first time."""
         if self._sharding is None:
-            self._sharding = Sharding(self._internals, self.peers, self._host_group)
-            self._sharding.attached = self.active
+            self._sharding = Sharding(self._internals, self._lease, self.active)
         return self._sharding
 
     def shard(self, parameters: list[torch.Tensor]) -> None:
@@ -213,7 +227,7 @@ class Fusion:
                 "a CUDA graph would outlive the buckets that planning replaces: run steps "
                 "until model.fusion.settled before capturing, or pass Config(plan=...)"
             )
-        self.plan = self.plan.dense("a CUDA graph would replay one step's rows")
+        self.plan = self.plan.without(ROWS, "a CUDA graph would replay one step's rows")
         self._reduction.use(self.plan.groups)
 
     def _resume(self, step: Any) -> None:
@@ -223,6 +237,7 @@ class Fusion:
             self.plan = plan = finished.value
             self._end_warmup()
             self._reduction.use(plan.groups)
+            self._routes.keep({*plan.routes, self.config.route} & self._routes.open.keys())
             self._state = State.SETTLED
             if self.peers.rank == 0:
                 source = "" if self.config.plan is None else "a saved plan: "

@@ -1,7 +1,7 @@
 """Checking the Config on every rank at once, so that all raise the same error or none does."""
 
 import hashlib
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, fields
 from typing import Any
 
@@ -9,11 +9,12 @@ import torch
 
 from ..compat import DdpInternals
 from ..config import Config, ConfigError
-from ..planning import ROWS, Gradient, Plan, PlanError
+from ..planning import ROUTES, ROWS, Gradient, Plan, PlanError
+from ..topology import Topology, TopologyError
 from .peers import Peers
 from .tables.watch import is_table
 
-_ERRORS = {kind.__name__: kind for kind in (ConfigError, PlanError)}
+_ERRORS = {kind.__name__: kind for kind in (ConfigError, PlanError, TopologyError)}
 
 
 @dataclass(frozen=True)
@@ -21,6 +22,8 @@ class Agreement:
     """The same on every rank."""
 
     saved_plan: Plan | None
+    topology: Topology | None
+    """The one that Config gives."""
     obstacle: str
     """Why the model must stay stock DDP; empty if nothing does."""
     deterministic: bool
@@ -32,9 +35,8 @@ def agree(
     internals: DdpInternals,
     config: object,
     gradients: Sequence[Gradient],
-    routes: Collection[str],
 ) -> Agreement:
-    plan = None
+    plan = topology = None
     mine: dict[str, Any]
     try:
         if not isinstance(config, Config):
@@ -45,9 +47,10 @@ def agree(
                 "fp16 or bf16 compression pass Config(wire_dtype=...)."
             )
         config.planner_object.check(len(gradients))
-        plan = _saved_plan(config, internals, gradients, [*routes, ROWS])
+        plan = _saved_plan(config, internals, gradients)
+        topology = config.given_topology()
         mine = {
-            "settings": _settings(config, plan),
+            "settings": _settings(config, plan, topology),
             "obstacle": internals.fixed_obstacle(),
             "deterministic": torch.are_deterministic_algorithms_enabled(),
             "has_run": internals.has_run,
@@ -69,6 +72,7 @@ def agree(
                 )
     return Agreement(
         saved_plan=plan,
+        topology=topology,
         obstacle=max(theirs["obstacle"] for theirs in everyone),
         deterministic=any(theirs["deterministic"] for theirs in everyone),
         has_run=any(theirs["has_run"] for theirs in everyone),
@@ -76,17 +80,17 @@ def agree(
 
 
 def _saved_plan(
-    config: Config, internals: DdpInternals, gradients: Sequence[Gradient], routes: Collection[str]
+    config: Config, internals: DdpInternals, gradients: Sequence[Gradient]
 ) -> Plan | None:
     if config.plan is None:
         return None
     plan = config.plan if isinstance(config.plan, Plan) else Plan.load(config.plan)
     plan.check_model(gradients)
     for index, group in enumerate(plan.groups):
-        if group.route not in routes:
+        if group.route not in ROUTES:
             raise PlanError(
-                f"group {index} of the plan takes the route {group.route!r}, but the routes here "
-                f"are {', '.join(map(repr, routes))}"
+                f"group {index} of the plan takes the route {group.route!r}, but the routes "
+                f"are {', '.join(map(repr, ROUTES))}"
             )
         if group.route == ROWS:
             (name,) = group.params
@@ -97,11 +101,18 @@ def _saved_plan(
     return plan
 
 
-def _settings(config: Config, plan: Plan | None) -> dict[str, str]:
-    """Paths may differ between hosts, so a plan is compared by its groups."""
+def _settings(config: Config, plan: Plan | None, topology: Topology | None) -> dict[str, str]:
+    """Paths may differ between hosts, so files are compared by what they hold."""
     settings = {field.name: repr(getattr(config, field.name)) for field in fields(config)}
     settings["planner"] = repr(config.planner_object)
     if plan is not None:
-        digest = hashlib.sha256(repr(plan.groups).encode()).hexdigest()[:12]
-        settings["plan"] = f"one of {len(plan.groups)} group(s) with checksum {digest}"
+        settings["plan"] = (
+            f"one of {len(plan.groups)} group(s) with checksum {_digest(plan.groups)}"
+        )
+    if topology is not None:
+        settings["topology"] = f"one of {len(topology)} GPU(s) with checksum {_digest(topology)}"
     return settings
+
+
+def _digest(value: object) -> str:
+    return hashlib.sha256(repr(value).encode()).hexdigest()[:12]

@@ -15,7 +15,8 @@ from ..trace import Clock, dtype_name
 from .peers import Peers
 from .routes import Route
 
-_BUDGET_S = 2.0  # for all routes together
+_BUDGET_S = 2.0  # for each route
+_CLEAR_GAIN = 0.05  # over flat, for another route to count as faster
 _ROUND_S = 0.06
 _ROUNDS = 3
 _MAX_BURST = 8
@@ -40,14 +41,12 @@ def probe(
     """Measure the cost model. Its slow-down is a first guess, for real steps to correct."""
     size_bytes = max(_SMALLEST_BYTES, min(gradient_bytes, _LARGEST_BYTES[peers.device.type]))
     buffer = torch.zeros(size_bytes // 4, dtype=torch.float32, device=peers.device)
-    samples = {
-        name: _sweep(peers, route, buffer, _BUDGET_S / len(routes))
-        for name, route in routes.items()
-    }
+    samples = {name: _sweep(peers, route, buffer, _BUDGET_S) for name, route in routes.items()}
     links = {
         name: Link.fitted([s.size_bytes for s in curve], [s.transfer_s for s in curve])
         for name, curve in samples.items()
     }
+    links |= {n: links[n].distrusted(links[FLAT], _CLEAR_GAIN) for n in links if n != FLAT}
     flat = samples[FLAT]
     if peers.device.type == "cpu":  # the transport and backward draw on the same processors
         launch_s = median(sample.cpu_s for sample in flat[:3])

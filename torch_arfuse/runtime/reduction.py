@@ -1,7 +1,7 @@
 """The buckets that a DDP has right now, and the hook on them."""
 
 import ctypes
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 
 import torch.distributed as dist
 from torch import Tensor
@@ -12,11 +12,10 @@ from ..compat import Buckets, DdpInternals
 from ..config import Config
 from ..planning import FLAT, ROWS, Group, Layout
 from ..trace import Recorder
+from .groups import Lease
 from .hook import GroupHook
-from .host_group import HostGroup
 from .log import logger
-from .peers import Peers
-from .routes import Route
+from .routes import Route, Routes
 from .routes.rows import RowSender
 from .sender import Sender, WholeSender
 from .sharded import Sharding
@@ -31,14 +30,13 @@ class Reduction:
     def __init__(
         self,
         internals: DdpInternals,
-        peers: Peers,
-        host_group: Callable[[], HostGroup],
-        routes: Mapping[str, Route],
+        lease: Lease,
+        routes: Routes,
         config: Config,
         after_backward: Callable[[], None],
     ) -> None:
         self._internals = internals
-        self._peers = peers
+        self._peers = lease.peers
         self._after_backward = after_backward
         self._index = {name: index for index, name in enumerate(internals.names)}
         self._index_of_id = {id(p): index for index, p in enumerate(internals.parameters)}
@@ -52,11 +50,12 @@ class Reduction:
         """None on DDP's own reducer."""
         self._read_back: Buckets = []
         self._sent = False
-        self._routes = routes
+        self.routes = routes
         self._wire_dtype = config.wire_dtype
+        self._forced = config.route
         self._groups: Sequence[Group] = ()
         self._senders: dict[int, Sender] = {}
-        self.host_group = host_group
+        self.host_group = lease.host_group
         """A collective the first time."""
         self.hook = GroupHook(weakly(self._divisor))
         self.tables = Watch(dict(zip(internals.names, internals.parameters, strict=True)))
@@ -101,17 +100,29 @@ class Reduction:
         for index, group in tables.items():
             finder = self.tables.finders[group.params[0]]
             self._senders[index] = sender = RowSender(
-                finder, self._peers, self.host_group(), self._routes[FLAT], self._wire_dtype
+                finder, self._peers, self.host_group(), self._carrier(), self._wire_dtype
             )
             if group.dense_part_before is not None:
                 dense_parts.setdefault(group.dense_part_before, []).append(sender)
         self.hook.use(dense_parts)
 
+    def _carrier(self) -> Route:
+        """For the allreduces of the rows route: the route of the largest other group."""
+        if self._forced in self.routes.open:
+            return self.routes.open[self._forced]
+        parameters = self._internals.parameters
+        largest = max(
+            (group for group in self._groups if group.route != ROWS),
+            key=lambda group: sum(parameters[self._index[name]].nbytes for name in group.params),
+            default=Group(()),
+        )
+        return self.routes.open[largest.route]
+
     def _new_sender(self, bucket: dist.GradBucket) -> Sender:
         if self.sharding and self.sharding.covers(bucket.parameters()):
             return self.sharding.sender(bucket.parameters(), self._wire_dtype)
         route = self._groups[bucket.index()].route if self._groups else FLAT
-        return WholeSender(self._routes[route], self._wire_dtype)
+        return WholeSender(self.routes.open[route], self._wire_dtype)
 
     def guard_views(self) -> bool:
         """Go over to copies if something holds a gradient. True if that replaced the reducer."""

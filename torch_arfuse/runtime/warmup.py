@@ -7,12 +7,14 @@ gets there equally often, whatever it does in between, so only there do the rank
 import math
 from collections.abc import Callable, Collection, Generator, Sequence
 from dataclasses import replace
+from itertools import starmap
 from typing import Any, TypeVar
 
 import torch
 
 from ..config import Config
 from ..planning import (
+    FLAT,
     ROWS,
     BackwardGraph,
     CostModel,
@@ -25,12 +27,13 @@ from ..planning import (
     plan_file,
 )
 from ..planning.choice import Choice, Problem
+from ..planning.plan import ruled_out
 from ..planning.rows import DENSE_SHARE, Table
 from ..planning.slowdown import fit_slowdown
 from ..planning.unmeasured import assumed_cost
 from ..trace import Capture, Recorder, Step, observed_graph
 from . import timings, trial
-from .host_group import HostGroupError
+from .groups import GroupError
 from .log import logger, one_line
 from .peers import Peers
 from .reduction import Reduction
@@ -105,7 +108,8 @@ class Warmup:
         self.graph = graph = measured.calibrate(graph, [g.name for g in self._gradients])
         tables = self._measured_tables(graph, measured) if tied else []
         plan = self._decide(lambda: self._plan_from_timings(graph, probed, measured, tables))
-        if plan.planner != Optimal.name or (self._config.route == ROWS and ROWS in plan.routes):
+        forced = self._config.route != FLAT and self._config.route in plan.routes
+        if forced or plan.planner != Optimal.name:
             return plan
         return (yield from self._try(plan))
 
@@ -113,17 +117,21 @@ class Warmup:
     def _ddp_groups(self) -> tuple[Group, ...]:
         return tuple(map(Group, self._ddp_layout))
 
+    @property
+    def _forced(self) -> str | None:
+        return self._config.route if self._config.route in self._reduction.routes.open else None
+
     def _find_tables(self, graph: BackwardGraph) -> dict[str, bool]:
         """The tables that may take the rows route, and for each whether it is tied."""
         route, planner = self._config.route, self._config.planner_object
-        may_choose = route == "auto" and isinstance(planner, Optimal) and self._peers.size > 1
+        may_choose = route != FLAT and isinstance(planner, Optimal) and self._peers.size > 1
         if route != ROWS and not may_choose:
             return {}
         tied: dict[str, bool] = self._peers.broadcast(candidates(self._module, graph))
         try:
             if tied:
                 self._reduction.host_group()
-        except HostGroupError as error:
+        except GroupError as error:
             self._dense_because = dict.fromkeys(tied, str(error))
             return {}
         return tied
@@ -168,7 +176,7 @@ class Warmup:
             problem, choice = self._chosen
             self.graph = replace(problem.graph, outside_s=outside_s)
             if result.plan_is_slower:
-                choice = Choice(self._ddp_layout)
+                choice = problem.ddp
             return replace(problem, graph=self.graph).plan(choice, str(result))
 
         return self._decide(winner)
@@ -191,7 +199,9 @@ class Warmup:
         return plan_file.from_json(self._peers.broadcast(message))
 
     def _plan_from_estimates(self, graph: BackwardGraph, tied: Collection[str]) -> Plan:
-        cost = assumed_cost(self._peers.device.type, self._config.wire_dtype_name)
+        cost = assumed_cost(
+            self._peers.device.type, self._config.wire_dtype_name, self._forced or FLAT
+        )
         tables = [Table.estimated(graph.by_name[name], self._peers.size) for name in tied]
         if graph.untraced_because:
             self._dense_because |= dict.fromkeys(tied, "no trace has counted its look-ups")
@@ -211,7 +221,7 @@ class Warmup:
             raise RuntimeError("no forward went through the wrapper, so no step could be timed")
         graph, delay = graph.sharded(self._reduction.sharded_names()), measured.overlap_delay
         cost = fit_slowdown(graph, probed, self._ddp_layout, delay.mean_s, delay.error_s)
-        return self._plan(graph, cost, tables, measured=True)
+        return self._plan(graph, replace(cost, forced=self._forced), tables, measured=True)
 
     def _plan(
         self,
@@ -231,6 +241,7 @@ class Warmup:
             tables,
             force_rows=self._config.route == ROWS,
             dense_because=self._dense_because,
+            notes=[*notes, *starmap(ruled_out, self._reduction.routes.closed_because.items())],
         )
         self._chosen = problem, problem.choose()
-        return problem.plan(self._chosen[1], *notes)
+        return problem.plan(self._chosen[1])

@@ -17,12 +17,12 @@ from torch import Tensor
 
 from ... import compat, kernels
 from ...planning.rows import DENSE_SHARE
-from ..host_group import HostGroup
+from ..groups import Communicator
 from ..peers import Peers
 from ..sender import Sender, WholeSender, on_the_wire
 from ..tables.finder import Finder
 from ..tables.masks import Masks, packed
-from . import InFlight, Route
+from .route import InFlight, Route
 
 _LONGEST_REST_STEPS = 64
 
@@ -32,7 +32,7 @@ class RowSender(Sender):
         self,
         finder: Finder,
         peers: Peers,
-        host: HostGroup,
+        host: Communicator,
         route: Route,
         wire_dtype: torch.dtype | None,
     ) -> None:

@@ -9,36 +9,32 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
 from ... import compat, kernels
-from ..host_group import HostGroup
-from ..peers import Peers
+from ..groups import Communicator, Kind, Lease
 from . import shares
+
+_GATHER_TAG = 1
 
 
 class Channel:
     """Each method starts a collective, and returns what waits for it."""
 
-    def __init__(self, peers: Peers, host_group: Callable[[], HostGroup]) -> None:
+    def __init__(self, lease: Lease, overlap: bool) -> None:
         """A collective."""
-        self._peers = peers
+        self._peers = peers = lease.peers
         self._others = [(peers.rank + hop) % peers.size for hop in range(1, peers.size)]
-        self._host: HostGroup | None = None
+        self._host: Communicator | None = None
         self._gather_group: Any = peers.group
-        backend = dist.get_backend(peers.group)
-        if peers.device.type == "cpu" and backend != dist.Backend.MPI:
-            self._host = host_group()
-        elif 1 < peers.size == dist.get_world_size():  # new_group needs every rank of the job
-            timeout = compat.timeout_of(peers.group, peers.device)
-            self._gather_group = dist.new_group(timeout=timeout, backend=backend)
+        if overlap and lease.is_native and peers.device.type == "cpu":
+            self._host = lease.host_group()
+        elif overlap and lease.is_native and peers.size > 1:
+            self._gather_group = lease.everyone("gather", Kind.SEPARATE).group
 
     def close(self) -> None:
-        """A collective. Later gathers run on the model's own group."""
-        group, self._gather_group = self._gather_group, self._peers.group
-        if group is not self._peers.group:
-            dist.destroy_process_group(group)
+        """Later gathers run on the model's own group."""
+        self._host, self._gather_group = None, self._peers.group
 
     def reduce_scatter(
         self, tensors: Sequence[Tensor], factor: float, wire_dtype: torch.dtype
@@ -65,7 +61,7 @@ class Channel:
         return wait
 
     def _scatter_directly(
-        self, host: HostGroup, tensors: Sequence[Tensor], factor: float, wire_dtype: torch.dtype
+        self, host: Communicator, tensors: Sequence[Tensor], factor: float, wire_dtype: torch.dtype
     ) -> Callable[[], list[Tensor]]:
         """Each element is read once: scaled on its way out, or added where it lies."""
         flats = [tensor.reshape(-1) for tensor in tensors]
@@ -84,7 +80,7 @@ class Channel:
                 kernels.scale_cast(place, piece, factor)
         own = shares_of(self._peers.rank)
         theirs = {rank: row_for(own) for rank in self._others}
-        wait = host.exchange(ours, theirs)
+        wait = host.exchange(ours.items(), theirs.items())
 
         def add_up() -> list[Tensor]:
             wait()
@@ -102,8 +98,8 @@ class Channel:
         """Fill in the other ranks' rows."""
         own = message[self._peers.rank]
         if self._host is not None:
-            theirs = {rank: message[rank] for rank in self._others}
-            return self._host.exchange(dict.fromkeys(self._others, own), theirs)
+            theirs = [(rank, message[rank]) for rank in self._others]
+            return self._host.exchange([(rank, own) for rank in self._others], theirs, _GATHER_TAG)
         work = compat.all_gather_single(
             message.view(-1), own, group=self._gather_group, async_op=True
         )

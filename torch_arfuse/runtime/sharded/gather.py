@@ -18,6 +18,7 @@ from ...planning.unmeasured import assumed_cost
 from ...trace import Clock, describe
 from ..peers import Peers
 from ..probe import probe
+from ..routes.route import Pending
 from . import shares, weight_guard
 from .channel import Channel
 from .first_reads import FirstReads
@@ -146,21 +147,16 @@ class Gatherer:
 
 
 @dataclass
-class _Waiter:
-    wait: Callable[[], object]
-
-
-@dataclass
 class _Probed:
     """The all-gather as the probe needs it."""
 
     channel: Channel
     ranks: int
 
-    def launch(self, tensor: Tensor) -> _Waiter:
+    def launch(self, tensor: Tensor) -> Pending:
         width = len(tensor) // self.ranks
         message = tensor[: self.ranks * width] if width else tensor.new_zeros(self.ranks)
-        return _Waiter(self.channel.all_gather(message.view(self.ranks, -1)))
+        return Pending(self.channel.all_gather(message.view(self.ranks, -1)), message)
 
 
 def _spoil(weights: Sequence[Tensor]) -> None:

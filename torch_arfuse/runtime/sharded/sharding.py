@@ -8,8 +8,7 @@ from torch import Tensor
 
 from ...compat import DdpInternals
 from ...planning import Plan
-from ..host_group import HostGroup
-from ..peers import Peers
+from ..groups import Lease
 from ..sender import Sender, on_the_wire
 from . import gradient_guard, shares
 from .channel import Channel
@@ -18,15 +17,13 @@ from .gradient_guard import PartlyReduced
 
 
 class Sharding:
-    def __init__(
-        self, internals: DdpInternals, peers: Peers, host_group: Callable[[], HostGroup]
-    ) -> None:
+    def __init__(self, internals: DdpInternals, lease: Lease, attached: bool) -> None:
         """A collective."""
-        self.peers = peers
-        self.attached = True
+        self.peers = lease.peers
+        self.attached = attached
         """Whether the model's forward and backward report here."""
         self._module = internals.ddp.module
-        self._channel = Channel(peers, host_group)
+        self._channel = Channel(lease, attached)
         self._parameters: dict[int, Tensor] = {}
         self._reduced: dict[int, Tensor] = {}
         self._gatherers: weakref.WeakSet[Gatherer] = weakref.WeakSet()

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from ... import compat
 from ...planning import BackwardGraph
 from ...planning.rows import Touched
-from ..host_group import HostGroup
+from ..groups import Communicator
 from .finder import Finder, users_of
 from .masks import Masks, packed
 from .witness import Witness
@@ -85,7 +85,7 @@ class Watch:
             if finder.blind_because:
                 self._reasons[name] = finder.blind_because
 
-    def end_rehearsal(self, host: HostGroup) -> tuple[dict[str, Touched], dict[str, str]]:
+    def end_rehearsal(self, host: Communicator) -> tuple[dict[str, Touched], dict[str, str]]:
         """A collective. Each table's median step, and why this rank had to count every row."""
         touched, reasons = {}, self._reasons
         for name, samples in self._samples.items():

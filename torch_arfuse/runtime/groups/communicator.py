@@ -1,0 +1,73 @@
+"""One group of ranks, and the messages that routes send on it."""
+
+from collections.abc import Callable, Iterable
+from datetime import timedelta
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from ... import compat
+from .lanes import Lane, new_lane
+
+Wait = Callable[[], object]
+Messages = Iterable[tuple[int, Tensor]]
+"""Each with the index of the rank at the other end."""
+
+
+class Communicator:
+    """Each method starts a collective, and returns what waits for it."""
+
+    def __init__(self, group: dist.ProcessGroup, device: torch.device, timeout: timedelta) -> None:
+        self.group = group
+        self.index, self.size = group.rank(), group.size()
+        self._device = device
+        self._timeout = timeout
+        self._lanes: dict[int, Lane] = {}
+
+    def lane(self, number: int) -> Lane:
+        """Models that share this group share its lanes, which keeps their launches in order."""
+        if number not in self._lanes:
+            self._lanes[number] = new_lane(self._device)
+        return self._lanes[number]
+
+    def all_reduce(self, tensor: Tensor) -> Wait:
+        options = dist.AllreduceOptions()
+        options.timeout = self._timeout
+        return self.group.allreduce([tensor], options).wait
+
+    def all_gather(self, tensor: Tensor) -> Callable[[], Tensor]:
+        """The result has one row for each rank."""
+        everyone = tensor.new_empty(self.size, *tensor.shape)
+        options = compat.AllgatherOptions()
+        options.timeout = self._timeout
+        work = self.group.allgather([list(everyone)], [tensor], options)
+        return lambda: (work.wait(), everyone)[1]
+
+    def exchange(self, sends: Messages, receives: Messages, tag: int = 0) -> Wait:
+        """One batch of point-to-point messages, with no copy.
+
+        Those between two ranks match in order, so each thread needs a tag of its own.
+        """
+        batch = [
+            (start, tensor.view(torch.uint8), rank)
+            for start, messages in ((self.group.recv, receives), (self.group.send, sends))
+            for rank, tensor in messages
+            if tensor.numel()
+        ]
+        if batch and self._device.type == "cuda":
+            return compat.coalesced(self.group, self._device, batch).wait
+        works = [start([tensor], rank, tag) for start, tensor, rank in batch]
+
+        def wait() -> None:
+            while works:  # Gloo's would wait for ever the second time
+                works[-1].wait(self._timeout)
+                works.pop()
+
+        return wait
+
+    def close(self) -> None:
+        for lane in self._lanes.values():
+            lane.close()
+        self.group.shutdown()
+        del self.group, self._lanes  # Gloo's threads end with the last reference
