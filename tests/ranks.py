@@ -19,6 +19,10 @@ import torch.distributed as dist
 COLLECTIVE_TIMEOUT = timedelta(seconds=60)
 TEST_TIMEOUT_S = 240
 
+# A worker is forked from a server that has imported torch, and has never used it.
+CONTEXT = multiprocessing.get_context("forkserver")
+CONTEXT.set_forkserver_preload(["torch_arfuse", "torch._dynamo", "pytest"])
+
 # NCCL refuses two ranks on one GPU unless it takes them for two hosts.
 SHARED_GPU = {
     "NCCL_SOCKET_IFNAME": "lo",
@@ -72,16 +76,20 @@ def assert_same_on_every_rank(value):
     assert all(other == value for other in values), values
 
 
+def threads_and_files():
+    gc.collect()
+    return len(os.listdir("/proc/self/task")), len(os.listdir("/proc/self/fd"))
+
+
 class Pool:
     def __init__(self, backend):
         self.backend = backend
         self.workers = []
 
     def run(self, world, module, name, kwargs):
-        context = multiprocessing.get_context("spawn")
         for rank in range(len(self.workers), world):
-            ours, theirs = context.Pipe()
-            process = context.Process(target=_serve, args=(theirs, rank, self.backend), daemon=True)
+            ours, theirs = CONTEXT.Pipe()
+            process = CONTEXT.Process(target=_serve, args=(theirs, rank, self.backend), daemon=True)
             process.start()
             theirs.close()
             self.workers.append((process, ours))

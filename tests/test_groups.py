@@ -1,5 +1,3 @@
-import gc
-import os
 import time
 from datetime import timedelta
 from unittest import mock
@@ -9,7 +7,7 @@ import torch
 import torch.distributed as dist
 
 import torch_arfuse as arfuse
-from ranks import device, on_ranks
+from ranks import device, on_ranks, threads_and_files
 from torch_arfuse.runtime.groups import GroupManager, GroupSpec, Kind, manager
 from twins import Twins, mlp
 
@@ -19,11 +17,6 @@ SPECS = (GroupSpec("ends", (2, 0)), GroupSpec("all", (0, 1, 2)), GroupSpec("low"
 def total(communicator):
     communicator.all_reduce(tensor := torch.tensor([dist.get_rank() + 1.0], device=device()))()
     return tensor.item()
-
-
-def threads_and_files():
-    gc.collect()
-    return len(os.listdir("/proc/self/task")), len(os.listdir("/proc/self/fd"))
 
 
 @on_ranks(3, gpu=True)

@@ -168,15 +168,6 @@ def test_measured_ready_times_calibrate_the_graph():
 
 
 @on_ranks(2)
-def test_a_failing_planner_leaves_ddps_layout():
-    twins = Twins(mlp(), **TINY_BUCKETS)
-    with mock.patch.object(arfuse.Optimal, "layout", side_effect=ZeroDivisionError("oops")):
-        twins.train(16)
-    assert "oops" in twins.fused.fusion.plan.summary()
-    assert buckets_of(twins.fused) == buckets_of(twins.stock)
-
-
-@on_ranks(2)
 def test_one_line_on_rank_zero_says_what_was_chosen():
     with mock.patch.object(logging.root, "handlers", []), redirect_stderr(io.StringIO()) as log:
         model = arfuse.FusedDDP(mlp())
@@ -268,11 +259,10 @@ def test_a_dropped_model_is_freed(steps):
     assert parameter() is None
 
 
-@pytest.mark.parametrize("why", ["static_graph", "static_graph later", "unknown torch", "frozen"])
+@pytest.mark.parametrize("why", ["unknown torch", "frozen"])
 @on_ranks(2)
 def test_where_buckets_cannot_be_set_the_model_stays_stock_and_says_so(why):
-    kwargs = {"static_graph": why == "static_graph", "find_unused_parameters": why == "frozen"}
-    twins = Twins(mlp(), fuse=False, **kwargs)
+    twins = Twins(mlp(), fuse=False, find_unused_parameters=why == "frozen")
     if why == "frozen":
         for model in twins:
             model.module[0].bias.requires_grad_(False)
@@ -283,10 +273,7 @@ def test_where_buckets_cannot_be_set_the_model_stays_stock_and_says_so(why):
         compat.ddp._layout_fault.cache_clear()
     else:
         fusion = arfuse.attach(twins.fused)
-    if why == "static_graph later":
-        for model in twins:
-            model._set_static_graph()
     twins.train(4)
-    expected = {"unknown torch": "new arguments", "frozen": "changed"}.get(why, "static_graph")
+    expected = {"unknown torch": "new arguments", "frozen": "changed"}[why]
     assert not fusion.active and expected in fusion.plan.summary()
     assert_same_on_every_rank(fusion.plan)

@@ -230,10 +230,10 @@ def test_with_rows_and_a_narrow_wire(tied, wire_dtype):
     trainers.assert_same_weights()
 
 
-@pytest.mark.parametrize("why", ["static_graph", "closed"])
+@pytest.mark.parametrize("why", ["skip_all_reduce_unused_params", "closed"])
 @on_ranks(2, gpu=True)
 def test_on_a_model_that_runs_as_stock_ddp(why):
-    trainers = Trainers(mlp(), ddp={"static_graph": why == "static_graph"})
+    trainers = Trainers(mlp(), ddp={} if why == "closed" else {why: True})
     trainers.train(4)
     trainers.backward()
     trainers.fused.fusion.close()

@@ -16,6 +16,7 @@ from .groups import (
     AllgatherOptions,
     all_gather_single,
     coalesced,
+    collectives_launched,
     let_gloo_finish_before_exit,
     private_group,
     reduce_scatter_single,

@@ -58,6 +58,7 @@ class DdpInternals:
 
     def __init__(self, ddp: DistributedDataParallel) -> None:
         self._reference = weakref.ref(ddp)
+        self._replaced = self._was_static = False
         self.parameters: list[Tensor]
         self.sparse: list[bool]
         self.parameters, self.sparse = ddp._build_params_for_reducer()
@@ -87,6 +88,14 @@ class DdpInternals:
         join = self.ddp._join_config
         return bool(join.enable and not join.throw_on_early_termination)
 
+    @property
+    def static_graph(self) -> bool:
+        return bool(self.ddp.static_graph)
+
+    @property
+    def finds_unused(self) -> bool:
+        return self.ddp.find_unused_parameters and not self.static_graph
+
     def fixed_obstacle(self) -> str:
         """Why this DDP's buckets cannot be replaced; empty if they can."""
         ddp = self.ddp
@@ -94,6 +103,8 @@ class DdpInternals:
             return "every parameter is in delay_all_reduce_named_params"
         if ddp._use_python_reducer:
             return "torch.compile's Python reducer has no buckets"
+        if ddp.mixed_precision is not None:
+            return "mixed_precision is on"
         if ddp.is_multi_device_module or ddp.device_type not in ("cpu", "cuda"):
             return "the module is not on one CPU or CUDA device"
         for option in ("skip_all_reduce_unused_params", "lazy_bucket_allocation"):
@@ -111,9 +122,10 @@ class DdpInternals:
 
     def late_obstacle(self) -> str:
         """The same, for settings that users may turn on after wrapping."""
-        for option in ("static_graph", "require_manual_backward_finalization"):
-            if getattr(self.ddp, option, False):
-                return f"{option} is on"
+        if getattr(self.ddp, "require_manual_backward_finalization", False):
+            return "require_manual_backward_finalization is on"
+        if self._replaced and self.static_graph and not self._was_static:
+            return "static_graph was turned on late"
         return ""
 
     def register(self, hook: CommHook) -> None:
@@ -123,16 +135,31 @@ class DdpInternals:
         """The buckets that DDP would use from the next step, if they are about to change."""
         return _rebuild(self.ddp.reducer, self.ddp.process_group)
 
-    def set_buckets(self, buckets: Buckets, views: bool, hook: CommHook) -> None:
-        """Replace the reducer by one that has exactly ``buckets``, and keeps them. Local."""
+    def buckets_for(self, order: list[int]) -> Buckets:
+        """The buckets that DDP's own reducer would end up with, given this ready order."""
         ddp = self.ddp
+        cap = ddp.bucket_bytes_cap
+        first = dist._DEFAULT_FIRST_BUCKET_BYTES if ddp.bucket_bytes_cap_default else cap
+        caps = list(getattr(ddp, "bucket_bytes_cap_list", None) or (first, cap))
+        assign: Any = dist._compute_bucket_assignment_by_size
+        if self.finds_unused:
+            return list(reversed(assign(self.parameters, caps, self.sparse)[0]))
+        return list(assign([self.parameters[i] for i in order], caps, self.sparse, order)[0])
+
+    def set_buckets(self, buckets: Buckets, views: bool, hook: CommHook) -> None:
+        """Replace the reducer by one that has exactly ``buckets``, and keeps them. Local.
+
+        It is never a static one.
+        """
+        ddp = self.ddp
+        self._replaced, self._was_static = True, self.static_graph
         with self._replacing_reducer():
             ddp.reducer = _exact_reducer(
                 self.parameters,
                 buckets,
                 ddp.process_group,
                 self.sparse,
-                ddp.find_unused_parameters,
+                self.finds_unused,
                 views,
                 dict(enumerate(self.names)),
                 getattr(ddp, "batched_grad_copy", False),
@@ -158,6 +185,7 @@ class DdpInternals:
             names = dict(enumerate(self.names))
             ddp._ddp_init_helper(self.parameters, self.sparse, names, ddp.static_graph)
         if ddp.static_graph:
+            ddp._static_graph_delay_allreduce_enqueued = False
             ddp.reducer._set_static_graph()
             ddp.logger._set_static_graph()
         if getattr(ddp, "require_manual_backward_finalization", False):
@@ -165,7 +193,7 @@ class DdpInternals:
 
     def resume_step(self, accumulating: bool, awaiting_backward: bool) -> None:
         """Tell a reducer that was replaced in the middle of a step what its predecessor knew."""
-        if accumulating and self.ddp.find_unused_parameters:
+        if accumulating and self.finds_unused:
             for index, parameter in enumerate(self.parameters):
                 if parameter.grad is not None:  # perhaps from a backward under no_sync
                     self.ddp.reducer._autograd_hook(index)
@@ -185,7 +213,7 @@ class DdpInternals:
         try:
             with torch.no_grad():
                 yield
-            if self.ddp.find_unused_parameters:
+            if self.finds_unused:
                 # It starts uninitialised, and a rank that has joined sends it as it is.
                 self.ddp.reducer._get_local_used_map().zero_()
         finally:

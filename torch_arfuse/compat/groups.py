@@ -33,6 +33,13 @@ def timeout_of(group: dist.ProcessGroup, device: torch.device) -> timedelta:
     return getattr(options, "_timeout", dist.default_pg_timeout)
 
 
+def collectives_launched(group: dist.ProcessGroup) -> int:
+    try:
+        return int(group._get_sequence_number_for_group())  # type: ignore[attr-defined]
+    except RuntimeError:  # this backend does not count
+        return 0
+
+
 def private_group(
     parent: dist.ProcessGroup,
     name: str,

@@ -34,6 +34,8 @@ class Problem:
     dense_because: Mapping[str, str] = field(default_factory=dict)
     """For the tables that were ruled out."""
     notes: Sequence[str] = ()
+    works: Sequence[float] = (1.0,)
+    """If inputs vary in size: the compute of each measured step, relative to the graph's."""
 
     @property
     def ddp(self) -> Choice:
@@ -59,11 +61,20 @@ class Problem:
         choices = [Choice(like_ddp, tables), Choice(layout, tables)]
         if not self.force_rows and self.cost.forced in (None, FLAT):
             choices.insert(0, self.ddp)
-        best = min(choices, key=self._step_s)
-        if best == choices[0]:
-            return best
-        layout = with_slack(graph, self.cost, best.layout, limit_s=self._step_s(choices[0]))
-        return Choice(layout, tables)
+        best = min(choices, key=self.step_s)
+        if best != choices[0]:
+            best = Choice(
+                with_slack(graph, self.cost, best.layout, self.step_s(choices[0])), tables
+            )
+        extremes = sorted({min(self.works), max(self.works)} - {1.0})
+        others = [
+            Choice(self.planner.good_layout(graph.scaled(work), self.cost), tables)
+            for work in extremes
+        ]
+        return min(
+            [choices[0], best, *others],
+            key=lambda choice: sum(self.step_s(choice, work) for work in self.works),
+        )
 
     def plan(self, choice: Choice, *notes: str) -> Plan:
         notes = (*self.notes, *notes)
@@ -78,7 +89,7 @@ class Problem:
         plan = Plan.priced(choice.layout, self.planner.name, graph, cost)
         if plan.groups == tuple(map(Group, self.ddp_layout)) and plan.planner == Optimal.name:
             plan = replace(plan, planner="ddp")
-        baselines = {"ddp": self._step_s(self.ddp)}
+        baselines = {"ddp": self.step_s(self.ddp)}
         return replace(plan, baselines=baselines, measured=self.measured, notes=notes)
 
     def _graph(self, tables: Sequence[Table]) -> BackwardGraph:
@@ -87,8 +98,9 @@ class Problem:
     def _cost(self, choice: Choice) -> CostModel:
         return self.cost.flat if choice.all_flat else self.cost
 
-    def _step_s(self, choice: Choice) -> float:
-        return simulate(self._graph(choice.by_rows), self._cost(choice), choice.layout).step_s
+    def step_s(self, choice: Choice, work: float = 1.0) -> float:
+        graph = self._graph(choice.by_rows).scaled(work)
+        return simulate(graph, self._cost(choice), choice.layout).step_s
 
     @staticmethod
     def _why_dense(table: Table) -> str:

@@ -73,6 +73,13 @@ class BackwardGraph:
         gradients = tuple(sorted(timed, key=lambda gradient: gradient.ready_s))
         return replace(self, gradients=gradients, backward_s=backward_s, outside_s=outside_s)
 
+    def scaled(self, work: float) -> "BackwardGraph":
+        """This graph for inputs that take ``work`` times as long."""
+        if work == 1:
+            return self
+        gradients = tuple(replace(g, ready_s=g.ready_s * work) for g in self.gradients)
+        return replace(self, gradients=gradients, backward_s=self.backward_s * work)
+
     def sharded(self, names: Collection[str]) -> "BackwardGraph":
         """This graph with some gradients reduce-scattered, which is half of an allreduce."""
         gradients = (

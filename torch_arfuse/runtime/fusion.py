@@ -16,6 +16,7 @@ from ..planning import ROWS, BackwardGraph, CostModel, Plan
 from ..planning.plan import ruled_out
 from ..trace import Clock, Recorder, describe
 from .discovery import discover
+from .first_step import STATIC_GRAPH, needs_static_reducer
 from .groups import Lease
 from .handshake import agree
 from .log import announce
@@ -59,45 +60,28 @@ class Fusion:
         self._lease = Lease(peers)
         self.groups = self._lease.manager
         """The process groups that have been made inside the model's own."""
-        gradients = list(map(describe, internals.names, internals.parameters, internals.sparse))
-        agreed = agree(peers, internals, config, gradients)
+        self._gradients = list(
+            map(describe, internals.names, internals.parameters, internals.sparse)
+        )
+        agreed = agree(peers, internals, config, self._gradients)
         self.topology = discover(peers, agreed.topology)
         """GPU ``i`` is that of rank ``i`` of the model's group."""
         if agreed.obstacle:
             self._stand_aside(agreed.obstacle)
             return
 
-        self._routes = routes = Routes(self.topology, self._lease)
-        saved_plan, probed = agreed.saved_plan, None
-        if saved_plan:
-            if ROWS in saved_plan.routes:
-                self._lease.host_group()  # if this fails, DDP is still untouched
-            routes.keep(saved_plan.routes)
-            for route, because in routes.closed_because.items():
-                saved_plan = saved_plan.without(route, because)
-        elif agreed.deterministic:
-            routes.keep([config.route])
-        else:
-            routes.keep(routes.promising() if config.route in ("auto", ROWS) else [config.route])
-            size_bytes = sum(gradient.size_bytes for gradient in gradients)
-            probed = probe(peers, routes.open, size_bytes, config.wire_dtype)
-        if peers.rank == 0 and (because := routes.closed_because.get(config.route)):
-            announce(logging.WARNING, ruled_out(config.route, because))
-        self._state = State.PLANNING
+        self._routes = Routes(self.topology, self._lease)
+        saved_plan = agreed.saved_plan and self._fitted(agreed.saved_plan)
+        probed = None if saved_plan else self._probe(agreed.deterministic)
+        # Only now, so that a failure above leaves DDP untouched.
         self._reduction = Reduction(
-            internals, self._lease, routes, config, weakly(self.after_backward)
+            internals, self._lease, self._routes, config, weakly(self.after_backward)
         )
-        self._reduction.recorder = recorder = Recorder(
-            dict(zip(internals.names, internals.parameters, strict=True)), Clock(ddp.device)
-        )
-        # The parameters may outlive their wrapper.
-        self._stop_watching = weakref.finalize(ddp, recorder.watch_gradients, False)
-        if saved_plan is None:
-            self._warmup = Warmup(ddp.module, peers, self._reduction, recorder, config, gradients)
-            self._steps = self._warmup.run(probed)
+        recorder = self._start_recording()
+        if saved_plan:
+            self._run(self._saved(saved_plan, recorder, agreed.must_wait))
         else:
-            self._steps = _saved(saved_plan, wait=agreed.has_run)
-        self._resume(None)
+            self._warm_up(recorder, probed)
 
     @property
     def settled(self) -> bool:
@@ -122,6 +106,17 @@ class Fusion:
             print(f"kernels: {self.kernels}; gradients: {place}")
         for plan in self._sharding.gather_plans() if self._sharding else ():
             print(f"ShardedOptimizer gathers the weights in these groups:\n{plan.table()}")
+
+    def replan(self) -> None:
+        """Plan again, as after a change of batch size. Call it on every rank at the same step."""
+        if not self.active:
+            raise RuntimeError("this model runs as stock DDP, so there is no plan to make again")
+        self._end_warmup()
+        if self._sharding:
+            self._sharding.replan()
+        probed = self._probe(bool(self.peers.count(torch.are_deterministic_algorithms_enabled())))
+        self.plan = self.graph = self.cost = self.trial = None
+        self._warm_up(self._start_recording(), probed)
 
     def close(self) -> None:
         """Make the model stock DDP again. Call it on every rank at the same step, or not at all."""
@@ -184,6 +179,8 @@ class Fusion:
     def before_module(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         if self._warmup and torch.is_grad_enabled():
             self._warmup.take_inputs(args, kwargs)
+        if (recorder := self._reduction.recorder) and torch.is_grad_enabled():
+            recorder.mark_forward_start((args, kwargs))
 
     def after_module(self, output: object) -> None:
         if self._sharding:
@@ -230,17 +227,67 @@ class Fusion:
         self.plan = self.plan.without(ROWS, "a CUDA graph would replay one step's rows")
         self._reduction.use(self.plan.groups)
 
+    def _fitted(self, plan: Plan) -> Plan:
+        """Open the routes of a saved plan. Flat stands in for those that this job lacks."""
+        if ROWS in plan.routes:
+            self._lease.host_group()
+        self._routes.keep(plan.routes)
+        for route, because in self._routes.closed_because.items():
+            plan = plan.without(route, because)
+        return plan
+
+    def _probe(self, deterministic: bool) -> CostModel | None:
+        """Open the routes that a plan may choose from, and time them unless no clock is allowed."""
+        routes, config = self._routes, self.config
+        may_choose = config.route in ("auto", ROWS) and not deterministic
+        routes.keep({*routes.open, *(routes.promising() if may_choose else [config.route])})
+        if self.peers.rank == 0 and (because := routes.closed_because.get(config.route)):
+            announce(logging.WARNING, ruled_out(config.route, because))
+        if deterministic:
+            return None
+        size_bytes = sum(gradient.size_bytes for gradient in self._gradients)
+        return probe(self.peers, routes.open, size_bytes, config.wire_dtype)
+
+    def _start_recording(self) -> Recorder:
+        self._reduction.recorder = recorder = Recorder(
+            dict(zip(self._internals.names, self._internals.parameters, strict=True)),
+            Clock(self._device),
+            weakly(self.peers.collectives_launched),
+        )
+        # The parameters may outlive their wrapper.
+        self._stop_watching = weakref.finalize(self._internals.ddp, recorder.watch_gradients, False)
+        return recorder
+
+    def _warm_up(self, recorder: Recorder, probed: CostModel | None) -> None:
+        self._warmup = Warmup(
+            self._internals, self.peers, self._reduction, recorder, self.config, self._gradients
+        )
+        self._run(self._warmup.run(probed))
+
+    def _saved(self, plan: Plan, recorder: Recorder, wait: bool) -> Steps[Plan]:
+        if wait:
+            recorder.watch_gradients(True)
+            step, internals = (yield), self._internals
+            if internals.static_graph and needs_static_reducer(self.peers, step, internals.names):
+                return STATIC_GRAPH
+        return plan
+
+    def _run(self, steps: Steps[Plan]) -> None:
+        self._state, self._steps = State.PLANNING, steps
+        self._resume(None)
+
     def _resume(self, step: Any) -> None:
         try:
             self._steps.send(step)
         except StopIteration as finished:
             self.plan = plan = finished.value
+            source = "" if self._warmup else "a saved plan: "
             self._end_warmup()
-            self._reduction.use(plan.groups)
+            if plan.groups:
+                self._reduction.use(plan.groups)
             self._routes.keep({*plan.routes, self.config.route} & self._routes.open.keys())
             self._state = State.SETTLED
             if self.peers.rank == 0:
-                source = "" if self.config.plan is None else "a saved plan: "
                 announce(logging.INFO, f"{source}{plan.summary()}; kernels: {self.kernels}")
 
     def _end_warmup(self) -> None:
@@ -249,15 +296,10 @@ class Fusion:
         self._steps.close()
         self._stop_watching()
         self._warmup = self._reduction.recorder = None
+        self._reduction.hook.hold = False
 
     def _stand_aside(self, obstacle: str) -> None:
         note = f"running as stock DDP, with no setting of Config in force, because {obstacle}"
         self.plan = Plan((), {}, "ddp", notes=(note,))
         if self.peers.rank == 0:
             announce(logging.WARNING, note)
-
-
-def _saved(plan: Plan, wait: bool) -> Steps[Plan]:
-    if wait:  # the DDP that we attached to may be in the middle of a step
-        yield
-    return plan

@@ -27,7 +27,8 @@ class Agreement:
     obstacle: str
     """Why the model must stay stock DDP; empty if nothing does."""
     deterministic: bool
-    has_run: bool
+    must_wait: bool
+    """A saved plan can go in only after a step: one may be under way, or the graph is static."""
 
 
 def agree(
@@ -41,7 +42,8 @@ def agree(
     try:
         if not isinstance(config, Config):
             raise ConfigError(f"config must be an arfuse.Config, not {config!r:.80}")
-        if internals.has_comm_hook:
+        obstacle = internals.fixed_obstacle()
+        if internals.has_comm_hook and not obstacle:  # some obstacles bring a hook of DDP's own
             raise ConfigError(
                 "this DDP already has a comm hook, and takes only one. Leave that hook out; for "
                 "fp16 or bf16 compression pass Config(wire_dtype=...)."
@@ -51,9 +53,9 @@ def agree(
         topology = config.given_topology()
         mine = {
             "settings": _settings(config, plan, topology),
-            "obstacle": internals.fixed_obstacle(),
+            "obstacle": obstacle,
             "deterministic": torch.are_deterministic_algorithms_enabled(),
-            "has_run": internals.has_run,
+            "must_wait": internals.has_run or internals.static_graph,
         }
     except Exception as error:  # whatever it is, the other ranks are waiting to hear
         mine = {"error": str(error), "kind": type(error).__name__}
@@ -75,7 +77,7 @@ def agree(
         topology=topology,
         obstacle=max(theirs["obstacle"] for theirs in everyone),
         deterministic=any(theirs["deterministic"] for theirs in everyone),
-        has_run=any(theirs["has_run"] for theirs in everyone),
+        must_wait=any(theirs["must_wait"] for theirs in everyone),
     )
 
 

@@ -34,6 +34,8 @@ class GroupHook:
         self._launched = 0
         self.hold = False
         """Launch nothing until the last bucket, so that backward can be timed undisturbed."""
+        self.collect_at_once = False
+        """For a static reducer, which in its first step waits right after the last bucket."""
 
     def use(self, dense_parts: Mapping[int, Sequence[RowSender]]) -> None:
         """Say, by bucket, which tied tables send their dense part ahead of it."""
@@ -64,6 +66,10 @@ class GroupHook:
         for sent in transfers:
             sent.sender.follow_up(sent.bucket, factor)
 
+        if self.collect_at_once:
+            _collect(transfers)
+            transfers = []
+
         def finish() -> None:
             _collect(transfers)
             compat.at_end_of_backward(when_done)
@@ -77,7 +83,7 @@ class GroupHook:
     def _send_dense_parts(self, overdue: bool = False) -> None:
         """Each has a fixed place among the buckets, and keeps it even if it does not exist yet."""
         for sender in self._dense_parts.get(self._launched, ()):
-            if not (overdue or sender.dense_part_is_due):
+            if not (overdue or (sender.dense_part_is_due and not self.hold)):
                 return
             sender.send_dense_part(self._step_factor())
 

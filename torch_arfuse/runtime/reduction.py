@@ -1,7 +1,7 @@
 """The buckets that a DDP has right now, and the hook on them."""
 
 import ctypes
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 import torch.distributed as dist
 from torch import Tensor
@@ -67,9 +67,13 @@ class Reduction:
     def gradients_are_views(self) -> bool:
         return self._asked_for_views or self._views is not None
 
-    def ddp_layout(self) -> Layout:
-        """The layout that DDP would keep. Ask after the first backward, then call ``use``."""
-        buckets = self._internals.rebuilt_buckets() or self._read_back
+    def ddp_layout(self, ready: Iterable[str]) -> Layout:
+        """The layout that DDP would keep. Ask after a backward, then call ``use``."""
+        if self._buckets is None and not self._internals.static_graph:
+            buckets = self._internals.rebuilt_buckets() or self._read_back
+        else:
+            order = [self._index[name] for name in dict.fromkeys((*ready, *self._index))]
+            buckets = self._internals.buckets_for(order)
         return tuple(tuple(self._internals.names[index] for index in bucket) for bucket in buckets)
 
     def use(self, groups: Sequence[Group]) -> None:
@@ -160,7 +164,8 @@ class Reduction:
         index = bucket.index()
         if index == len(self._read_back):
             self._check(bucket)
-        if index not in self._senders:
+        self.hook.collect_at_once = self._buckets is None and self._internals.static_graph
+        if index not in self._senders or self._buckets is None:  # DDP rebuilds its own buckets
             self._senders[index] = self._new_sender(bucket)
         if self._views and compat.in_backward():
             self._views.before_send(index, bucket.buffer())

@@ -23,6 +23,10 @@ class Timings:
     outside_s: float
     dense_ready_s: dict[str, float]
     """Of the tied tables whose dense part some rank saw."""
+    works: list[float]
+    """Each step's compute relative to the typical one, to which the times above are scaled."""
+    forward_s: float
+    """Of the typical step."""
 
     def calibrate(self, graph: BackwardGraph, defined: Sequence[str]) -> BackwardGraph:
         seen = [replace(graph.by_name[name], ready_s=at_s) for name, at_s in self.ready_s.items()]
@@ -35,28 +39,56 @@ def pool_timings(
 ) -> Timings:
     """A collective waits for the slowest rank, so its times count."""
     clock = Clock(peers.device)
-    timed = [step for step in quiet if step.forward_end is not None]
+    steps = [*quiet, *overlapped]
+    works, forward_s = pool_works(peers, steps)
+    timed = [(s, work) for s, work in zip(quiet, works, strict=False) if s.forward_end is not None]
 
     def pool(marks: Callable[[Step], Mapping[str, Mark]]) -> dict[str, float]:
         def times_s(name: str) -> list[float]:
             return [
-                clock.between_s(s.forward_end, marks(s)[name]) for s in timed if name in marks(s)
+                clock.between_s(s.forward_end, marks(s)[name]) / work
+                for s, work in timed
+                if name in marks(s)
             ]
 
         pooled_s = peers.max([_median(times_s(name)) for name in names])
         return {name: at_s for name, at_s in zip(names, pooled_s, strict=True) if at_s != _NOT_SEEN}
 
-    quiet_s, overlapped_s = (
-        _longest(peers, steps, lambda s: clock.between_s(s.forward_end, s.compute_end))
-        for steps in (quiet, overlapped)
-    )
+    computes_s = _longest(peers, steps, lambda s: clock.between_s(s.forward_end, s.compute_end))
+    computes_s = [time_s / work for time_s, work in zip(computes_s, works, strict=True)]
+    quiet_s, overlapped_s = computes_s[: len(quiet)], computes_s[len(quiet) :]
     return Timings(
         pool(lambda step: step.ready),
         _median(quiet_s),
         Difference.of(overlapped_s, quiet_s),
-        pool_outside_s(peers, [*quiet, *overlapped]),
+        pool_outside_s(peers, steps),
         pool(lambda step: step.dense_ready),
+        works,
+        forward_s,
     )
+
+
+def pool_works(
+    peers: Peers, steps: Sequence[Step], typical_s: float | None = None
+) -> tuple[list[float], float]:
+    """How much compute each step had, going by its forward; and the forward that counts as 1.
+
+    If the inputs kept their shapes, any difference is noise, and every step counts as 1.
+    """
+    clock = Clock(peers.device)
+    forwards_s = peers.max(
+        [
+            _NOT_SEEN
+            if s.forward_start is None or s.forward_end is None
+            else clock.between_s(s.forward_start, s.forward_end)
+            for s in steps
+        ]
+    )
+    typical_s = typical_s or _median(forwards_s)
+    varied = peers.count(len({step.input_shapes for step in steps if step.input_shapes}) > 1)
+    return [
+        s / typical_s if varied and min(s, typical_s) > 0 else 1.0 for s in forwards_s
+    ], typical_s
 
 
 def pool_outside_s(peers: Peers, steps: Sequence[Step]) -> float:

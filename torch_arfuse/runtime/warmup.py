@@ -4,14 +4,16 @@
 gets there equally often, whatever it does in between, so only there do the ranks talk.
 """
 
+import logging
 import math
 from collections.abc import Callable, Collection, Generator, Sequence
-from dataclasses import replace
-from itertools import starmap
+from dataclasses import asdict, replace
+from itertools import cycle, starmap
 from typing import Any, TypeVar
 
 import torch
 
+from ..compat import DdpInternals
 from ..config import Config
 from ..planning import (
     FLAT,
@@ -32,9 +34,9 @@ from ..planning.rows import DENSE_SHARE, Table
 from ..planning.slowdown import fit_slowdown
 from ..planning.unmeasured import assumed_cost
 from ..trace import Capture, Recorder, Step, observed_graph
-from . import timings, trial
+from . import first_step, timings, trial
 from .groups import GroupError
-from .log import logger, one_line
+from .log import announce, logger, one_line
 from .peers import Peers
 from .reduction import Reduction
 from .tables.watch import candidates
@@ -48,14 +50,15 @@ _MEASURED_PAIRS = 6
 class Warmup:
     def __init__(
         self,
-        module: torch.nn.Module,
+        internals: DdpInternals,
         peers: Peers,
         reduction: Reduction,
         recorder: Recorder,
         config: Config,
         gradients: Sequence[Gradient],
     ) -> None:
-        self._module = module
+        self._internals = internals
+        self._module = internals.ddp.module
         self._peers = peers
         self._reduction = reduction
         self._recorder = recorder
@@ -89,15 +92,29 @@ class Warmup:
 
     def run(self, probed: CostModel | None) -> Steps[Plan]:
         self._recorder.watch_gradients(True)
-        first = yield  # on DDP's own reducer
+        self._reduction.hook.hold = True  # so that any collective in backward is another's
+        first = yield  # on DDP's own reducer, unless this is not the first plan
+        self._reduction.hook.hold = False
+        peers, names = self._peers, [gradient.name for gradient in self._gradients]
+        if self._internals.static_graph and first_step.needs_static_reducer(peers, first, names):
+            return first_step.STATIC_GRAPH
+        layout = peers.broadcast(self._reduction.ddp_layout(first.ready))
+        self._ddp_layout = tuple(map(tuple, layout))
+        if failure := self._lone_tracing_failure():
+            return self._decide(lambda: self._after_failure(failure))
+        communicates = first_step.backward_communicates(peers, first)
+        if communicates and self._internals.finds_unused:
+            return self._ddp_plan(
+                "other collectives run during backward, and with find_unused_parameters the ranks "
+                "could reach new groups at different points among them"
+            )
         self.graph = graph = self.graph or observed_graph(
             self._gradients,
             list(first.ready),
             self._peers.device.type,
             self._untraced_because or "this rank ran no forward",
         )
-        self._ddp_layout = tuple(map(tuple, self._peers.broadcast(self._reduction.ddp_layout())))
-        tied = self._find_tables(graph)
+        tied = self._find_tables(graph, communicates)
         if self._peers.count(torch.are_deterministic_algorithms_enabled()) or probed is None:
             return self._decide(lambda: self._plan_from_estimates(graph, tied))
 
@@ -105,13 +122,13 @@ class Warmup:
         yield  # the optimizer creates its state
         self._reduction.tables.rehearse(tied, self._recorder.mark_dense_part)
         measured = yield from self._measure()
-        self.graph = graph = measured.calibrate(graph, [g.name for g in self._gradients])
+        self.graph = graph = measured.calibrate(graph, names)
         tables = self._measured_tables(graph, measured) if tied else []
         plan = self._decide(lambda: self._plan_from_timings(graph, probed, measured, tables))
         forced = self._config.route != FLAT and self._config.route in plan.routes
         if forced or plan.planner != Optimal.name:
             return plan
-        return (yield from self._try(plan))
+        return (yield from self._try(plan, measured.forward_s))
 
     @property
     def _ddp_groups(self) -> tuple[Group, ...]:
@@ -121,18 +138,38 @@ class Warmup:
     def _forced(self) -> str | None:
         return self._config.route if self._config.route in self._reduction.routes.open else None
 
-    def _find_tables(self, graph: BackwardGraph) -> dict[str, bool]:
+    def _lone_tracing_failure(self) -> str:
+        """A model that no rank can trace is planned from its order. This is something else."""
+        everyone = self._peers.gather([self.graph is not None, self._untraced_because])
+        failures = [
+            f"tracing failed on rank {r} ({why})" for r, (_, why) in enumerate(everyone) if why
+        ]
+        return failures[0] if failures and any(traced for traced, _ in everyone) else ""
+
+    def _ddp_plan(self, note: str) -> Plan:
+        parameters = {gradient.name: Parameter.of(gradient) for gradient in self._gradients}
+        return Plan(self._ddp_groups, parameters, "ddp", notes=(note,))
+
+    def _after_failure(self, failure: str) -> Plan:
+        announce(logging.WARNING, f"{failure}, so training goes on with DDP's layout")
+        return self._ddp_plan(failure)
+
+    def _find_tables(self, graph: BackwardGraph, communicates: bool) -> dict[str, bool]:
         """The tables that may take the rows route, and for each whether it is tied."""
         route, planner = self._config.route, self._config.planner_object
         may_choose = route != FLAT and isinstance(planner, Optimal) and self._peers.size > 1
         if route != ROWS and not may_choose:
             return {}
         tied: dict[str, bool] = self._peers.broadcast(candidates(self._module, graph))
+        if communicates:  # its dense part is launched whenever this rank has it
+            reason = "it is tied, and other collectives run during backward"
+            self._dense_because = {name: reason for name, is_tied in tied.items() if is_tied}
+            tied = {name: False for name in tied if name not in self._dense_because}
         try:
             if tied:
                 self._reduction.host_group()
         except GroupError as error:
-            self._dense_because = dict.fromkeys(tied, str(error))
+            self._dense_because |= dict.fromkeys(tied, str(error))
             return {}
         return tied
 
@@ -159,14 +196,14 @@ class Warmup:
             self._dense_because |= {name: theirs[name] for name in theirs if name in crowded}
         return tables
 
-    def _try(self, plan: Plan) -> Steps[Plan]:
+    def _try(self, plan: Plan, forward_s: float) -> Steps[Plan]:
         steps: list[Step] = []
         for _ in range(trial.MAX_ROUNDS):
             for on_plan in trial.ROUND:
                 self._reduction.use(plan.groups if on_plan else self._ddp_groups)
                 steps.append((yield))
-            result = trial.Trial.of(timings.pool_backward_s(self._peers, steps))
-            if self._peers.broadcast(result.decisive):
+            result = self._judge(steps, forward_s)
+            if result.decisive:
                 break
         self.trial = result
         outside_s = timings.pool_outside_s(self._peers, steps[1::2])  # not those on new buckets
@@ -181,6 +218,18 @@ class Warmup:
 
         return self._decide(winner)
 
+    def _judge(self, steps: Sequence[Step], forward_s: float) -> trial.Trial:
+        """The simulator takes out what a step owes to the size of its inputs."""
+        times_s = timings.pool_backward_s(self._peers, steps)
+        works, _ = timings.pool_works(self._peers, steps, forward_s)
+        if self._chosen:
+            problem, choice = self._chosen
+            for index, (work, on_plan) in enumerate(zip(works, cycle(trial.ROUND))):
+                if work != 1:
+                    side = choice if on_plan else problem.ddp
+                    times_s[index] -= problem.step_s(side, work) - problem.step_s(side)
+        return trial.Trial(**self._peers.broadcast(asdict(trial.Trial.of(times_s))))
+
     def _decide(self, choose: Callable[[], Plan]) -> Plan:
         """Rank 0 chooses for all. If it fails, training goes on with DDP's layout."""
         message = None
@@ -188,13 +237,8 @@ class Warmup:
             try:
                 plan = choose()
             except Exception as error:
-                logger.warning("torch_arfuse: planning failed", exc_info=True)
-                plan = Plan(
-                    self._ddp_groups,
-                    {gradient.name: Parameter.of(gradient) for gradient in self._gradients},
-                    "ddp",
-                    notes=(f"planning failed ({one_line(error)})",),
-                )
+                logger.debug("planning failed", exc_info=True)
+                plan = self._after_failure(f"planning failed ({one_line(error)})")
             message = plan_file.to_json(plan)
         return plan_file.from_json(self._peers.broadcast(message))
 
@@ -221,7 +265,9 @@ class Warmup:
             raise RuntimeError("no forward went through the wrapper, so no step could be timed")
         graph, delay = graph.sharded(self._reduction.sharded_names()), measured.overlap_delay
         cost = fit_slowdown(graph, probed, self._ddp_layout, delay.mean_s, delay.error_s)
-        return self._plan(graph, replace(cost, forced=self._forced), tables, measured=True)
+        return self._plan(
+            graph, replace(cost, forced=self._forced), tables, measured=True, works=measured.works
+        )
 
     def _plan(
         self,
@@ -230,6 +276,7 @@ class Warmup:
         tables: Sequence[Table],
         measured: bool,
         notes: Sequence[str] = (),
+        works: Sequence[float] = (1.0,),
     ) -> Plan:
         self.graph, self.cost = graph, cost
         problem = Problem(
@@ -241,6 +288,7 @@ class Warmup:
             tables,
             force_rows=self._config.route == ROWS,
             dense_because=self._dense_because,
+            works=works,
             notes=[*notes, *starmap(ruled_out, self._reduction.routes.closed_because.items())],
         )
         self._chosen = problem, problem.choose()

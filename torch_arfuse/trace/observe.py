@@ -1,7 +1,7 @@
 """Watching real steps: the order of the gradients, and when each one exists."""
 
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import accumulate
@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..compat import find_tensors
 from ..planning import BackwardGraph, Gradient
 from .op_cost import roofline
 
@@ -46,20 +47,30 @@ class Step:
     """One synchronised step. On a rank that has joined, the marks in the middle stay None."""
 
     start: Mark
+    forward_start: Mark = None
+    input_shapes: tuple[torch.Size, ...] = ()
     forward_end: Mark = None
     ready: dict[str, Mark] = field(default_factory=dict)
     """In the order observed."""
+    repeats: bool = False
+    """Whether some gradient came more than once."""
     dense_ready: dict[str, Mark] = field(default_factory=dict)
     """For each tied table, the latest part of its gradient that was not from a look-up."""
     compute_end: Mark = None
+    collectives: int = 0
+    """Launched on the model's group from the end of forward to the end of compute."""
     end: Mark = None
 
 
 class Recorder:
     """Marks the step in progress, until closed."""
 
-    def __init__(self, parameters: Mapping[str, Tensor], clock: Clock) -> None:
+    def __init__(
+        self, parameters: Mapping[str, Tensor], clock: Clock, count_collectives: Callable[[], int]
+    ) -> None:
         self._clock = clock
+        self._count_collectives = count_collectives
+        self._collectives_before = 0
         self._parameters = parameters
         self._handles: list[Any] = []
         self._step = Step(clock.mark())
@@ -76,7 +87,13 @@ class Recorder:
     def begin_step(self) -> None:
         self._step = Step(self._clock.mark())
 
+    def mark_forward_start(self, inputs: object) -> None:
+        self._step.input_shapes = tuple(t.shape for t in find_tensors(inputs) if not t.is_nested)
+        self._step.forward_start = self._clock.mark()
+
     def mark_forward_end(self) -> None:
+        self._collectives_before = self._count_collectives()
+        self._step.repeats = False
         self._step.ready.clear()  # those were from backwards under no_sync
         self._step.forward_end = self._clock.mark()
 
@@ -86,12 +103,14 @@ class Recorder:
     def mark_compute_end(self) -> None:
         if self._step.forward_end is not None:
             self._step.compute_end = self._clock.mark()
+            self._step.collectives = self._count_collectives() - self._collectives_before
 
     def end_step(self) -> Step:
         self._step.end = self._clock.mark()
         return self._step
 
     def _mark_ready(self, name: str, parameter: Tensor) -> None:
+        self._step.repeats |= name in self._step.ready
         self._step.ready[name] = self._clock.mark()
 
 

@@ -130,7 +130,7 @@ class GroupManager:
                     f"{prefix}/{spec.name}",
                     spec.ranks,
                     device,
-                    _CONNECT_TIMEOUT if device == _CPU else self._timeout,
+                    min(_CONNECT_TIMEOUT, self._timeout) if device == _CPU else self._timeout,
                 )
                 self._made[spec.name] = Communicator(group, device, self._timeout)
             except Exception as error:

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import logging
 import math
 import multiprocessing.util
 import os
@@ -12,10 +13,11 @@ import torch
 from torch import Tensor, nn
 
 from ... import compat
-from ...planning import FLAT, BackwardGraph, BySize, Layout, Plan, plan_file
+from ...planning import FLAT, BackwardGraph, BySize, Group, Layout, Parameter, Plan, plan_file
 from ...planning.gather import gather_plan
 from ...planning.unmeasured import assumed_cost
 from ...trace import Clock, describe
+from ..log import announce, one_line
 from ..peers import Peers
 from ..probe import probe
 from ..routes.route import Pending
@@ -141,7 +143,13 @@ class Gatherer:
         message = None
         if peers.rank == 0:
             needed_s = {name: max(0.0, at_s) for name, at_s in read_s.items()}
-            message = plan_file.to_json(gather_plan(self._described, needed_s, forward_s, cost))
+            try:
+                plan = gather_plan(self._described, needed_s, forward_s, cost)
+            except Exception as error:  # the other ranks are waiting, and any layout is correct
+                announce(logging.WARNING, f"planning the gathers failed ({one_line(error)})")
+                parameters = {weight.name: Parameter.of(weight) for weight in self._described}
+                plan = Plan(tuple(map(Group, self._layout)), parameters, BySize.name)
+            message = plan_file.to_json(plan)
         self.plan = plan_file.from_json(peers.broadcast(message))
         self._layout, self._reads = self.plan.layout, None
 

@@ -46,6 +46,11 @@ class Sharding:
     def gather_plans(self) -> list[Plan]:
         return [gatherer.plan for gatherer in self._gatherers if gatherer.plan]
 
+    def replan(self) -> None:
+        self.land_weights()
+        for gatherer in self._gatherers:
+            gatherer.plan = None
+
     def before_forward(self) -> None:
         for gatherer in self._gatherers:
             gatherer.before_forward()

@@ -1,0 +1,56 @@
+"""Run under torchrun: each example ends with the weights that it has on stock DDP."""
+
+import os
+import sys
+
+import torch
+import torch.distributed as dist
+from accelerate import Accelerator
+from lightning.pytorch.strategies import DDPStrategy
+
+import with_accelerate
+import with_lightning
+import with_transformers
+from torch_arfuse.integrations.lightning import FusedDDPStrategy
+from torch_arfuse.integrations.transformers import FusionCallback
+
+
+def check(name, stock, fused, fusion):
+    assert fusion.active and fusion.settled and fusion.plan.measured, fusion.plan
+    for ours, theirs in zip(fused.parameters(), stock.parameters(), strict=True):
+        torch.testing.assert_close(ours, theirs)
+    print(f"rank {dist.get_rank()}: {name} agrees\n", end="", flush=True)
+
+
+class Manual(with_lightning.Counter):
+    def __init__(self):
+        super().__init__()
+        self.automatic_optimization = False
+
+    def training_step(self, batch):
+        self.optimizers().zero_grad()
+        self.manual_backward(super().training_step(batch))
+        self.optimizers().step()
+
+
+settings = {"gradient_accumulation_steps": 2, "gradient_checkpointing": True, "save_steps": 20}
+stock = with_transformers.new_trainer(f"{sys.argv[1]}/stock", **settings)
+stock.train()
+fused = with_transformers.new_trainer(f"{sys.argv[1]}/fused", **settings)
+fused.add_callback(callback := FusionCallback(fused))
+fused.train()
+check("Trainer", stock.model, fused.model, callback.fusion)
+fused.train(resume_from_checkpoint=f"{sys.argv[1]}/fused/checkpoint-40")
+assert callback.fusion is fused.model_wrapped.fusion and callback.fusion.active
+assert os.path.exists(f"{sys.argv[1]}/fused/checkpoint-20/model.safetensors")
+
+accelerator = Accelerator(cpu=True, gradient_accumulation_steps=2)
+stock, fused = (with_accelerate.train(accelerator, fuse) for fuse in (False, True))
+check("Accelerate", stock, accelerator.unwrap_model(fused), fused.fusion)
+
+for kind, settings in ((with_lightning.Counter, {"accumulate_grad_batches": 2}), (Manual, {})):
+    modules = []
+    for strategy in (DDPStrategy(), FusedDDPStrategy()):
+        modules.append(kind())
+        with_lightning.fit(modules[-1], strategy, accelerator="cpu", **settings)
+    check(f"Lightning {kind.__name__}", *modules, strategy.fusion)

@@ -1,0 +1,1 @@
+"""Trainers. Each module imports its library, so import only the one that you use."""
