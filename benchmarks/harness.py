@@ -13,18 +13,8 @@ import torch.distributed as dist
 from torch import nn
 from torch.distributed.tensor import DTensor
 
+from torch_arfuse.cli.probe import start_job as start_job
 from workloads import Batch
-
-
-def start_job() -> torch.device:
-    """NCCL if every local rank has a GPU of its own, else Gloo on the CPU."""
-    if torch.cuda.device_count() < int(os.environ["LOCAL_WORLD_SIZE"]):
-        dist.init_process_group("gloo")
-        return torch.device("cpu")
-    device = torch.device("cuda", int(os.environ["LOCAL_RANK"]))
-    torch.cuda.set_device(device)
-    dist.init_process_group("nccl", device_id=device)
-    return device
 
 
 def hardware(device: torch.device) -> str:

@@ -72,7 +72,7 @@ def finding_by(method):
 
 def slow_link():
     cost = CostModel({"flat": Link.assumed(1e-5, 1e6)})
-    return mock.patch("torch_arfuse.runtime.fusion.probe", return_value=cost)
+    return mock.patch("torch_arfuse.runtime.preparation.probe", return_value=cost)
 
 
 @contextlib.contextmanager

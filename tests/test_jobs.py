@@ -7,6 +7,8 @@ from pathlib import Path
 
 import pytest
 
+from torch_arfuse.planning.profile import Profile
+
 pytestmark = pytest.mark.slow
 TESTS = Path(__file__).parent
 
@@ -33,3 +35,12 @@ def test_restarts_resume_also_at_another_world_size(tmp_path):
     job = TESTS / "jobs" / "restart.py", tmp_path
     assert "resumed from 10 on 2 ranks" in torchrun(2, "--max-restarts=1", *job, "20")
     assert "resumed from 20 on 3 ranks" in torchrun(3, *job, "37")
+
+
+def test_the_probe_command(tmp_path):
+    path = tmp_path / "links.json"
+    assert "flat: latency" in torchrun(
+        2, "-m", "torch_arfuse", "probe", "--seconds=1", "--out", path
+    )
+    profile = Profile.load(path)
+    assert (profile.ranks, profile.hosts, profile.device) == (2, 1, "cpu")

@@ -119,7 +119,7 @@ def test_lengths_that_flatter_one_side_and_a_slow_loader_do_not_decide_the_trial
     """The plan gets the short inputs if it is slower, and the long ones if it is not."""
     module, cost = Timed(), CostModel({"flat": Link.assumed(1e-4, 1e9)})
     with (
-        mock.patch("torch_arfuse.runtime.fusion.probe", return_value=cost),
+        mock.patch("torch_arfuse.runtime.preparation.probe", return_value=cost),
         mock.patch("torch_arfuse.runtime.warmup.fit_slowdown", return_value=cost),
         mock.patch("torch_arfuse.trace.Clock.mark", lambda _: module.now_s),
         mock.patch("torch_arfuse.planning.choice.Problem.choose", one_group),

@@ -154,7 +154,7 @@ def test_torchruns_nodes_are_probed_and_unused_groups_end(faster):
 
     with (
         mock.patch.dict(os.environ, GROUP_RANK=str(dist.get_rank() % 2)),
-        mock.patch("torch_arfuse.runtime.fusion.probe", probe),
+        mock.patch("torch_arfuse.runtime.preparation.probe", probe),
         mock.patch("torch_arfuse.runtime.trial.Trial.plan_is_slower", False),
     ):
         twins = Twins(mlp())

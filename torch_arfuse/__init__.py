@@ -5,6 +5,8 @@ from .config import Config, ConfigError
 from .ddp import FusedDDP, attach
 from .optimizer import ShardedOptimizer
 from .planning import ByIndex, BySize, EqualCompute, Group, Optimal, Plan, PlanError, TailBudget
+from .planning.profile import ProfileError
+from .report import Report
 from .runtime import Fusion
 from .topology import Topology, TopologyError
 
@@ -20,6 +22,8 @@ __all__ = [
     "Optimal",
     "Plan",
     "PlanError",
+    "ProfileError",
+    "Report",
     "ShardedOptimizer",
     "TailBudget",
     "Topology",

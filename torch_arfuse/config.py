@@ -38,6 +38,8 @@ class Config:
     """``"auto"`` lets the planner choose; a route's name forces it wherever it applies."""
     topology: str | os.PathLike[str] | Topology | Sequence[Sequence[int]] | None = None
     """In place of discovery: a file that ``arfuse topo`` reads, or the ranks of each island."""
+    links: str | os.PathLike[str] | None = None
+    """In place of the probe: a profile from ``arfuse probe``, or nccl-tests' output."""
     bucket_views: bool = True
     """Let each ``.grad`` live in its bucket for as long as nothing else refers to it."""
 
@@ -56,6 +58,7 @@ class Config:
             f"None or one of {', '.join(map(str, _WIRE_DTYPES))}",
         )
         self._require("route", self.route in _ROUTES, f"one of {', '.join(map(repr, _ROUTES))}")
+        self._require("links", isinstance(self.links, str | os.PathLike | None), "a path")
         self._require("bucket_views", isinstance(self.bucket_views, bool), "True or False")
         if not isinstance(self.topology, str | os.PathLike | Topology | None):
             rule = "a path, a Topology, or the ranks of each island such as [[0, 1], [2, 3]]"

@@ -20,6 +20,7 @@ from .groups import (
     let_gloo_finish_before_exit,
     private_group,
     reduce_scatter_single,
+    store_of,
     timeout_of,
 )
 from .tensors import (
@@ -46,6 +47,7 @@ from .tracing import (
     compiled_code_runs_eagerly,
     fake_tensor_mode,
     find_tensors,
+    label,
     not_compiled,
     uncompiled,
 )

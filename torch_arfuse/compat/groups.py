@@ -33,6 +33,10 @@ def timeout_of(group: dist.ProcessGroup, device: torch.device) -> timedelta:
     return getattr(options, "_timeout", dist.default_pg_timeout)
 
 
+def store_of(group: dist.ProcessGroup) -> dist.Store:
+    return dist.distributed_c10d._get_process_group_store(group)
+
+
 def collectives_launched(group: dist.ProcessGroup) -> int:
     try:
         return int(group._get_sequence_number_for_group())  # type: ignore[attr-defined]
@@ -48,7 +52,7 @@ def private_group(
     timeout: timedelta,
 ) -> dist.ProcessGroup:
     """A group of some of ``parent``'s ranks that torch does not list. Only they need call."""
-    store = dist.PrefixStore(name, dist.distributed_c10d._get_process_group_store(parent))
+    store = dist.PrefixStore(name, store_of(parent))
     place = store, ranks.index(parent.rank()), len(ranks)
     group: Any = dist.ProcessGroup(*place)
     backend: Any

@@ -55,3 +55,10 @@ def uncompiled(module: torch.nn.Module) -> torch.nn.Module:
 
 def anything_was_compiled() -> bool:
     return bool(getattr(sys.modules.get("torch._dynamo.convert_frame"), "FRAME_COUNTER", 0))
+
+
+def label(name: str) -> contextlib.AbstractContextManager[Any]:
+    """Names our work in torch.profiler, and costs next to nothing when that is off."""
+    if torch.autograd._profiler_enabled():
+        return torch.profiler.record_function(f"arfuse::{name}")
+    return contextlib.nullcontext()

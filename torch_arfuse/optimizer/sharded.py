@@ -87,7 +87,8 @@ class ShardedOptimizer(Optimizer):
         self._sharding.land_weights()
         overlap = self._sharding.attached and self._peers.size > 1
         with torch.no_grad():
-            self._gatherer.gather(self._update(), overlap)
+            with compat.label("update and gather"):
+                self._gatherer.gather(self._update(), overlap)
             torch.autograd.graph.increment_version(self._shares)
             self._gatherer.guard(overlap)
         return loss

@@ -7,8 +7,8 @@ from .cost import FLAT, CostModel
 from .graph import ROWS, BackwardGraph, Layout
 from .plan import Group, Plan
 from .planners import Optimal, Planner
-from .rows import DENSE_SHARE, Table, fastest_with_rows, with_rows, with_tables_apart
-from .simulator import simulate
+from .rows import DENSE_SHARE, Table, dense_part_of, fastest_with_rows, with_rows, with_tables_apart
+from .simulator import Timeline, simulate
 from .slack import with_slack
 from .unmeasured import safest_layout
 
@@ -99,8 +99,25 @@ class Problem:
         return self.cost.flat if choice.all_flat else self.cost
 
     def step_s(self, choice: Choice, work: float = 1.0) -> float:
-        graph = self._graph(choice.by_rows).scaled(work)
-        return simulate(graph, self._cost(choice), choice.layout).step_s
+        return self.timeline(choice, work).step_s
+
+    def timeline(self, choice: Choice, work: float = 1.0) -> Timeline:
+        return simulate(self.graph_of(choice).scaled(work), self._cost(choice), choice.layout)
+
+    def graph_of(self, choice: Choice) -> BackwardGraph:
+        return self._graph(choice.by_rows)
+
+    def choice_of(self, plan: Plan) -> Choice:
+        """The inverse of ``plan``."""
+        tables = {group.params[0]: group for group in plan.groups if group.route == ROWS}
+        layout: list[tuple[str, ...]] = []
+        for index, group in enumerate(plan.groups):
+            layout += [
+                (dense_part_of(n),) for n, g in tables.items() if g.dense_part_before == index
+            ]
+            layout.append(group.params)
+        by_rows = tuple(table for table in self.tables if table.name in tables)
+        return Choice(tuple(layout), by_rows, all_flat=set(plan.routes) <= {FLAT, ROWS})
 
     @staticmethod
     def _why_dense(table: Table) -> str:

@@ -60,6 +60,8 @@ class BackwardGraph:
     """The rest of a step: forward, the optimizer and the wait for data."""
     untraced_because: str = ""
     """Empty if torch.fx built the graph; otherwise the order is the observed one."""
+    forward_s: float = 0.0
+    """Forward's part of ``outside_s``."""
 
     @cached_property
     def by_name(self) -> Mapping[str, Gradient]:

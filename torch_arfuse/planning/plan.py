@@ -179,11 +179,9 @@ class Plan:
         return "; ".join((*parts, *self.notes))
 
     def __str__(self) -> str:
-        return f"{self.summary()}\n{self.table()}" if self.groups else self.summary()
-
-    def table(self) -> str:
-        """One row for each group."""
-        lines = ["group  route          MiB  params  first .. last"]
+        lines = [self.summary()]
+        if self.groups:
+            lines.append("group  route          MiB  params  first .. last")
         for index, group in enumerate(self.groups):
             ends = " .. ".join(dict.fromkeys((group.params[0], group.params[-1])))
             if group.dense_part_before is not None:

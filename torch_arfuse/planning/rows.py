@@ -61,6 +61,10 @@ class Table:
         return cls.of(gradient, touched, gradient.dense_ready_s)
 
 
+def dense_part_of(table: str) -> str:
+    return f"{table} ({DENSE_PART})"
+
+
 def with_rows(graph: BackwardGraph, cost: CostModel, tables: Sequence[Table]) -> BackwardGraph:
     """The graph in which each table is its rows, last of all, and its dense part if it has one."""
     link = cost.links[FLAT]
@@ -70,7 +74,7 @@ def with_rows(graph: BackwardGraph, cost: CostModel, tables: Sequence[Table]) ->
         whole = replace(gradients.pop(table.name), sent_share=1.0)
         end_s += cost.launch_s  # of the message that says which rows follow
         if table.dense_ready_s is not None:
-            part = replace(whole, name=f"{table.name} ({DENSE_PART})", part_of=table.name)
+            part = replace(whole, name=dense_part_of(table.name), part_of=table.name)
             gradients[part.name] = replace(part, route=DENSE_PART, ready_s=table.dense_ready_s)
             end_s += 2 * cost.pack_s_per_byte * whole.size_bytes  # copied out, and back
         mask_bytes = whole.shape[0] / 8 + link.latency_s / link.s_per_byte

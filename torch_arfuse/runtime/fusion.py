@@ -2,7 +2,7 @@
 
 import enum
 import logging
-import weakref
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -10,24 +10,29 @@ from torch.distributed.algorithms.join import Join
 from torch.nn.parallel import DistributedDataParallel
 
 from .. import kernels
-from ..compat import DdpInternals
+from ..compat import DdpInternals, label
 from ..config import Config
 from ..planning import ROWS, BackwardGraph, CostModel, Plan
-from ..planning.plan import ruled_out
-from ..trace import Clock, Recorder, describe
+from ..planning.choice import Problem
+from ..report import Report
+from ..trace import describe
 from .discovery import discover
 from .first_step import STATIC_GRAPH, needs_static_reducer
 from .groups import Lease
 from .handshake import agree
 from .log import announce
+from .observer import Observer
 from .peers import Peers
-from .probe import probe
+from .preparation import fit_saved_plan, price_routes
+from .recording import Windows
 from .reduction import Reduction
 from .routes import Routes
 from .sharded import Sharding
 from .trial import Trial
 from .warmup import Steps, Warmup
 from .weak import weakly
+
+_LONGEST_WINDOW = 1000
 
 
 class State(enum.Enum):
@@ -44,12 +49,10 @@ class Fusion:
         self.config = config
         self.plan: Plan | None = None
         """None until settled. The same on every rank."""
-        self.graph: BackwardGraph | None = None
-        self.cost: CostModel | None = None
-        """On rank 0, the graph and the cost model that the plan was made from."""
         self.trial: Trial | None = None
 
         self._state = State.STOCK
+        self._problem: Problem | None = None
         self._warmup: Warmup | None = None
         # What has run since the last synchronised backward: a forward outside no_sync, one inside.
         self._awaiting_backward = self._accumulating = False
@@ -66,22 +69,25 @@ class Fusion:
         agreed = agree(peers, internals, config, self._gradients)
         self.topology = discover(peers, agreed.topology)
         """GPU ``i`` is that of rank ``i`` of the model's group."""
+        self._windows, self._profile = Windows(peers), agreed.profile
         if agreed.obstacle:
             self._stand_aside(agreed.obstacle)
             return
 
         self._routes = Routes(self.topology, self._lease)
-        saved_plan = agreed.saved_plan and self._fitted(agreed.saved_plan)
-        probed = None if saved_plan else self._probe(agreed.deterministic)
+        saved_plan = agreed.saved_plan and fit_saved_plan(
+            agreed.saved_plan, self._routes, self._lease
+        )
+        probed = None if saved_plan else self._price_routes(agreed.deterministic)
         # Only now, so that a failure above leaves DDP untouched.
         self._reduction = Reduction(
             internals, self._lease, self._routes, config, weakly(self.after_backward)
         )
-        recorder = self._start_recording()
+        self._observer = Observer(internals, peers, self._reduction, self._windows)
         if saved_plan:
-            self._run(self._saved(saved_plan, recorder, agreed.must_wait))
+            self._run(self._saved(saved_plan, agreed.must_wait))
         else:
-            self._warm_up(recorder, probed)
+            self._warm_up(probed)
 
     @property
     def settled(self) -> bool:
@@ -98,14 +104,45 @@ class Fusion:
         """Whether the compiled extension or torch operations scale this model's gradients."""
         return kernels.backend(self._device)
 
-    def report(self) -> None:
-        """Print the plan and how this rank runs it. Local."""
-        print(self.plan or ("still planning" if self.active else "closed before it settled"))
+    @property
+    def graph(self) -> BackwardGraph | None:
+        """The one that the plan was made from."""
+        return self._problem.graph if self._problem else None
+
+    @property
+    def cost(self) -> CostModel | None:
+        return self._problem.cost if self._problem else None
+
+    def record(self, steps: int = 10, skip: int = 0) -> None:
+        """Time ``steps`` settled steps for the report, after ``skip`` of them. Local."""
+        if not (type(steps) is type(skip) is int and 0 < steps <= _LONGEST_WINDOW and skip >= 0):
+            raise ValueError(
+                f"record takes 1 to {_LONGEST_WINDOW} steps and a skip from 0, "
+                f"not {steps!r} and {skip!r}"
+            )
         if self.active:
-            place = "bucket views" if self._reduction.gradients_are_views else "copies"
-            print(f"kernels: {self.kernels}; gradients: {place}")
-        for plan in self._sharding.gather_plans() if self._sharding else ():
-            print(f"ShardedOptimizer gathers the weights in these groups:\n{plan.table()}")
+            self._observer.ask_for_window(steps, skip)
+            if self.settled:
+                self._observer.open_window_if_due()
+
+    def report(self, quiet: bool = False) -> Report:
+        """Where the step's time goes. Prints it unless ``quiet``. Local."""
+        state = "still planning" if self.active else "closed before it settled"
+        plan = self.plan or Plan((), {}, "ddp", notes=(state,))
+        recorded, recorded_ddp = self._windows.collect() if plan.groups else ({}, {})
+        report = Report(
+            plan,
+            self.topology,
+            tuple(self._remarks(bool(recorded))),
+            recorded=recorded,
+            recorded_ddp=recorded_ddp,
+            trial_saved_s=self.trial.saved_s if self.trial else None,
+        )
+        if self._problem and plan.groups:
+            report = report.priced(self._problem)
+        if not quiet:
+            print(report)
+        return report
 
     def replan(self) -> None:
         """Plan again, as after a change of batch size. Call it on every rank at the same step."""
@@ -114,9 +151,11 @@ class Fusion:
         self._end_warmup()
         if self._sharding:
             self._sharding.replan()
-        probed = self._probe(bool(self.peers.count(torch.are_deterministic_algorithms_enabled())))
-        self.plan = self.graph = self.cost = self.trial = None
-        self._warm_up(self._start_recording(), probed)
+        deterministic = self.peers.count(torch.are_deterministic_algorithms_enabled())
+        probed = self._price_routes(bool(deterministic))
+        self.plan = self._problem = self.trial = None
+        self._windows.forget()
+        self._warm_up(probed)
 
     def close(self) -> None:
         """Make the model stock DDP again. Call it on every rank at the same step, or not at all."""
@@ -126,7 +165,7 @@ class Fusion:
         if self._sharding:
             self._sharding.detach()
         self._state = State.STOCK
-        del self._reduction, self._routes
+        del self._reduction, self._routes, self._observer
         self._lease.give_back()
         if self._internals.ddp is not None:
             self._internals.restore_stock_reducer()
@@ -190,7 +229,8 @@ class Fusion:
         self._awaiting_backward |= self._synchronising
         self._accumulating |= not self._synchronising
         if self._warmup:
-            self._warmup.trace()
+            with label("trace"):
+                self._warmup.trace()
         if self._awaiting_backward:
             self._reduction.tables.after_forward(output)
         if recorder := self._reduction.recorder:
@@ -200,8 +240,12 @@ class Fusion:
         if not self._reduction.take_step():
             return
         self._awaiting_backward = self._accumulating = False
-        if recorder := self._reduction.recorder:
-            self._resume(recorder.end_step())
+        self._observer.count_step()
+        if self.settled:
+            self._observer.after_settled_step()
+        elif recorder := self._reduction.recorder:
+            with label("plan"):
+                self._resume(recorder.end_step())
             recorder.begin_step()  # only now, so that our own work is in no step's time
         if self._sharding:  # last, because new buckets bring new gradients
             self._sharding.after_backward()
@@ -227,46 +271,27 @@ class Fusion:
         self.plan = self.plan.without(ROWS, "a CUDA graph would replay one step's rows")
         self._reduction.use(self.plan.groups)
 
-    def _fitted(self, plan: Plan) -> Plan:
-        """Open the routes of a saved plan. Flat stands in for those that this job lacks."""
-        if ROWS in plan.routes:
-            self._lease.host_group()
-        self._routes.keep(plan.routes)
-        for route, because in self._routes.closed_because.items():
-            plan = plan.without(route, because)
-        return plan
-
-    def _probe(self, deterministic: bool) -> CostModel | None:
-        """Open the routes that a plan may choose from, and time them unless no clock is allowed."""
-        routes, config = self._routes, self.config
-        may_choose = config.route in ("auto", ROWS) and not deterministic
-        routes.keep({*routes.open, *(routes.promising() if may_choose else [config.route])})
-        if self.peers.rank == 0 and (because := routes.closed_because.get(config.route)):
-            announce(logging.WARNING, ruled_out(config.route, because))
-        if deterministic:
-            return None
+    def _price_routes(self, deterministic: bool) -> CostModel | None:
         size_bytes = sum(gradient.size_bytes for gradient in self._gradients)
-        return probe(self.peers, routes.open, size_bytes, config.wire_dtype)
+        with label("probe"):
+            return price_routes(
+                self._routes, self.peers, self.config, self._profile, size_bytes, deterministic
+            )
 
-    def _start_recording(self) -> Recorder:
-        self._reduction.recorder = recorder = Recorder(
-            dict(zip(self._internals.names, self._internals.parameters, strict=True)),
-            Clock(self._device),
-            weakly(self.peers.collectives_launched),
-        )
-        # The parameters may outlive their wrapper.
-        self._stop_watching = weakref.finalize(self._internals.ddp, recorder.watch_gradients, False)
-        return recorder
-
-    def _warm_up(self, recorder: Recorder, probed: CostModel | None) -> None:
+    def _warm_up(self, probed: CostModel | None) -> None:
         self._warmup = Warmup(
-            self._internals, self.peers, self._reduction, recorder, self.config, self._gradients
+            self._internals,
+            self.peers,
+            self._reduction,
+            self._observer,
+            self.config,
+            self._gradients,
         )
         self._run(self._warmup.run(probed))
 
-    def _saved(self, plan: Plan, recorder: Recorder, wait: bool) -> Steps[Plan]:
+    def _saved(self, plan: Plan, wait: bool) -> Steps[Plan]:
         if wait:
-            recorder.watch_gradients(True)
+            self._observer.start().watch_gradients(True)
             step, internals = (yield), self._internals
             if internals.static_graph and needs_static_reducer(self.peers, step, internals.names):
                 return STATIC_GRAPH
@@ -287,16 +312,26 @@ class Fusion:
                 self._reduction.use(plan.groups)
             self._routes.keep({*plan.routes, self.config.route} & self._routes.open.keys())
             self._state = State.SETTLED
+            self._observer.open_window_if_due()
             if self.peers.rank == 0:
                 announce(logging.INFO, f"{source}{plan.summary()}; kernels: {self.kernels}")
 
     def _end_warmup(self) -> None:
         if warmup := self._warmup:
-            self.graph, self.cost, self.trial = warmup.graph, warmup.cost, warmup.trial
+            self._problem, self.trial = warmup.problem, warmup.trial
         self._steps.close()
-        self._stop_watching()
-        self._warmup = self._reduction.recorder = None
+        self._observer.stop()
+        self._warmup = None
         self._reduction.hook.hold = False
+
+    def _remarks(self, recorded: bool) -> Iterator[str]:
+        if self.active:
+            place = "bucket views" if self._reduction.gradients_are_views else "copies"
+            yield f"On this rank, kernels: {self.kernels}; gradients: {place}."
+            if self.plan and self.plan.groups and not recorded:
+                yield "For measured times, call fusion.record() and train on."
+        for plan in self._sharding.gather_plans() if self._sharding else ():
+            yield f"ShardedOptimizer gathers the weights in {len(plan.groups)} group(s)."
 
     def _stand_aside(self, obstacle: str) -> None:
         note = f"running as stock DDP, with no setting of Config in force, because {obstacle}"

@@ -10,11 +10,12 @@ import torch
 from ..compat import DdpInternals
 from ..config import Config, ConfigError
 from ..planning import ROUTES, ROWS, Gradient, Plan, PlanError
+from ..planning.profile import Profile, ProfileError
 from ..topology import Topology, TopologyError
 from .peers import Peers
 from .tables.watch import is_table
 
-_ERRORS = {kind.__name__: kind for kind in (ConfigError, PlanError, TopologyError)}
+_ERRORS = {kind.__name__: kind for kind in (ConfigError, PlanError, ProfileError, TopologyError)}
 
 
 @dataclass(frozen=True)
@@ -24,6 +25,7 @@ class Agreement:
     saved_plan: Plan | None
     topology: Topology | None
     """The one that Config gives."""
+    profile: Profile | None
     obstacle: str
     """Why the model must stay stock DDP; empty if nothing does."""
     deterministic: bool
@@ -37,7 +39,7 @@ def agree(
     config: object,
     gradients: Sequence[Gradient],
 ) -> Agreement:
-    plan = topology = None
+    plan = topology = profile = None
     mine: dict[str, Any]
     try:
         if not isinstance(config, Config):
@@ -50,9 +52,9 @@ def agree(
             )
         config.planner_object.check(len(gradients))
         plan = _saved_plan(config, internals, gradients)
-        topology = config.given_topology()
+        topology, profile = config.given_topology(), _profile(config, peers)
         mine = {
-            "settings": _settings(config, plan, topology),
+            "settings": _settings(config, plan, topology, profile),
             "obstacle": obstacle,
             "deterministic": torch.are_deterministic_algorithms_enabled(),
             "must_wait": internals.has_run or internals.static_graph,
@@ -75,6 +77,7 @@ def agree(
     return Agreement(
         saved_plan=plan,
         topology=topology,
+        profile=profile,
         obstacle=max(theirs["obstacle"] for theirs in everyone),
         deterministic=any(theirs["deterministic"] for theirs in everyone),
         must_wait=any(theirs["must_wait"] for theirs in everyone),
@@ -103,7 +106,22 @@ def _saved_plan(
     return plan
 
 
-def _settings(config: Config, plan: Plan | None, topology: Topology | None) -> dict[str, str]:
+def _profile(config: Config, peers: Peers) -> Profile | None:
+    if config.links is None:
+        return None
+    profile = Profile.load(config.links)
+    theirs = profile.ranks, "cpu" if profile.device == "cpu" else "cuda"
+    if theirs != (peers.size, peers.device.type):
+        raise ProfileError(
+            f"the links were measured on {theirs[0]} {theirs[1]} rank(s), and this group has "
+            f"{peers.size} on {peers.device.type}. Probe again, or leave out Config(links=...)."
+        )
+    return profile
+
+
+def _settings(
+    config: Config, plan: Plan | None, topology: Topology | None, profile: Profile | None
+) -> dict[str, str]:
     """Paths may differ between hosts, so files are compared by what they hold."""
     settings = {field.name: repr(getattr(config, field.name)) for field in fields(config)}
     settings["planner"] = repr(config.planner_object)
@@ -113,6 +131,8 @@ def _settings(config: Config, plan: Plan | None, topology: Topology | None) -> d
         )
     if topology is not None:
         settings["topology"] = f"one of {len(topology)} GPU(s) with checksum {_digest(topology)}"
+    if profile is not None:
+        settings["links"] = f"a profile with checksum {_digest(profile)}"
     return settings
 
 

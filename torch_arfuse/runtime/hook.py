@@ -17,6 +17,9 @@ from .routes.rows import RowSender
 from .sender import Sender
 from .weak import weakly
 
+DenseParts = Mapping[int, Sequence[tuple[int, RowSender]]]
+"""By bucket: the tied tables, with their own buckets, that send their dense part ahead of it."""
+
 
 @dataclass
 class _Transfer:
@@ -29,19 +32,20 @@ class GroupHook:
     def __init__(self, divisor: Callable[[], int]) -> None:
         self._divisor = divisor
         self._factor: float | None = None
-        self._dense_parts: Mapping[int, Sequence[RowSender]] = {}
+        self._dense_parts: DenseParts = {}
         self._transfers: list[_Transfer] = []
         self._launched = 0
         self.hold = False
         """Launch nothing until the last bucket, so that backward can be timed undisturbed."""
+        self.watch: Callable[[int, bool, Callable[[], object]], None] | None = None
+        """Hears of each transfer: its group, whether it is a dense part, and what waits for it."""
         self.collect_at_once = False
         """For a static reducer, which in its first step waits right after the last bucket."""
 
-    def use(self, dense_parts: Mapping[int, Sequence[RowSender]]) -> None:
-        """Say, by bucket, which tied tables send their dense part ahead of it."""
+    def use(self, dense_parts: DenseParts) -> None:
         self._dense_parts = dense_parts
         for senders in dense_parts.values():
-            for sender in senders:
+            for _, sender in senders:
                 sender.finder.when_dense_part_exists = weakly(self._send_dense_parts)
 
     def send(
@@ -54,7 +58,9 @@ class GroupHook:
             return transfer.result
         for waiting in self._transfers[self._launched :]:
             self._send_dense_parts(overdue=True)
-            waiting.sender.send(waiting.bucket, self._step_factor())
+            with compat.label(f"send group {self._launched}"):
+                waiting.sender.send(waiting.bucket, self._step_factor())
+            self._report(self._launched, waiting.sender)
             self._launched += 1
         if not bucket.is_last():
             self._send_dense_parts()
@@ -63,8 +69,10 @@ class GroupHook:
         transfers, factor = self._transfers, self._step_factor()
         self._transfers, self._factor, self._launched = [], None, 0
         # Here and not later: what DDP sends after the last bucket must follow on every rank.
-        for sent in transfers:
-            sent.sender.follow_up(sent.bucket, factor)
+        with compat.label("send rows"):
+            for index, sent in enumerate(transfers):
+                sent.sender.follow_up(sent.bucket, factor)
+                self._report(index, sent.sender)
 
         if self.collect_at_once:
             _collect(transfers)
@@ -82,10 +90,17 @@ class GroupHook:
 
     def _send_dense_parts(self, overdue: bool = False) -> None:
         """Each has a fixed place among the buckets, and keeps it even if it does not exist yet."""
-        for sender in self._dense_parts.get(self._launched, ()):
+        for index, sender in self._dense_parts.get(self._launched, ()):
             if not (overdue or (sender.dense_part_is_due and not self.hold)):
                 return
-            sender.send_dense_part(self._step_factor())
+            with compat.label("send dense part"):
+                sender.send_dense_part(self._step_factor())
+            self._report(index, sender, dense_part=True)
+
+    def _report(self, group: int, sender: Sender, dense_part: bool = False) -> None:
+        wait, sender.launched = sender.launched, None
+        if wait and self.watch:
+            self.watch(group, dense_part, wait)
 
     def _step_factor(self) -> float:
         if self._factor is None:
@@ -94,6 +109,7 @@ class GroupHook:
 
 
 def _collect(transfers: Sequence[_Transfer]) -> None:
-    for transfer in transfers:
-        transfer.sender.collect(transfer.bucket)
-        transfer.result.set_result(transfer.bucket)
+    with compat.label("wait for groups"):
+        for transfer in transfers:
+            transfer.sender.collect(transfer.bucket)
+            transfer.result.set_result(transfer.bucket)

@@ -16,6 +16,6 @@ def announce(level: int, message: str) -> None:
         print(f"torch_arfuse: {message}", file=sys.stderr)
 
 
-def one_line(error: Exception) -> str:
+def one_line(error: BaseException) -> str:
     first_line = str(error).strip().partition("\n")[0]
     return f"{type(error).__name__}: {first_line:.200}"

@@ -1,8 +1,9 @@
 """Timing the real process group. Every decision uses times that all ranks have agreed on."""
 
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from statistics import median
 
 import torch
@@ -22,7 +23,7 @@ _ROUNDS = 3
 _MAX_BURST = 8
 _SMALLEST_BYTES = 1024
 _GROWTH = 4
-_LARGEST_BYTES = {"cpu": 32 * 2**20, "cuda": 256 * 2**20}
+LARGEST_BYTES = {"cpu": 32 * 2**20, "cuda": 256 * 2**20}
 
 
 @dataclass(frozen=True)
@@ -36,12 +37,20 @@ class _Sample:
 
 
 def probe(
-    peers: Peers, routes: Mapping[str, Route], gradient_bytes: int, wire_dtype: torch.dtype | None
+    peers: Peers,
+    routes: Mapping[str, Route],
+    gradient_bytes: int,
+    wire_dtype: torch.dtype | None,
+    budget_s: float = _BUDGET_S,
+    on_size: Callable[[str, int], None] = lambda route, size_bytes: None,
 ) -> CostModel:
     """Measure the cost model. Its slow-down is a first guess, for real steps to correct."""
-    size_bytes = max(_SMALLEST_BYTES, min(gradient_bytes, _LARGEST_BYTES[peers.device.type]))
+    size_bytes = max(_SMALLEST_BYTES, min(gradient_bytes, LARGEST_BYTES[peers.device.type]))
     buffer = torch.zeros(size_bytes // 4, dtype=torch.float32, device=peers.device)
-    samples = {name: _sweep(peers, route, buffer, _BUDGET_S) for name, route in routes.items()}
+    samples = {
+        name: _sweep(peers, route, buffer, budget_s, partial(on_size, name))
+        for name, route in routes.items()
+    }
     links = {
         name: Link.fitted([s.size_bytes for s in curve], [s.transfer_s for s in curve])
         for name, curve in samples.items()
@@ -59,7 +68,9 @@ def probe(
     return CostModel(links, launch_s, pack_s_per_byte, slowdown, wire_name)
 
 
-def _sweep(peers: Peers, route: Route, buffer: Tensor, budget_s: float) -> list[_Sample]:
+def _sweep(
+    peers: Peers, route: Route, buffer: Tensor, budget_s: float, on_size: Callable[[int], None]
+) -> list[_Sample]:
     """Time ever larger messages, until the buffer or the budget runs out."""
     _time_burst(peers, route, [buffer[:1]])  # connections are made on first use
     expected_s = _time_burst(peers, route, [buffer[:1]]).transfer_s
@@ -73,6 +84,7 @@ def _sweep(peers: Peers, route: Route, buffer: Tensor, budget_s: float) -> list[
             rounds.append(_time_burst(peers, route, messages))
             budget_s -= rounds[-1].transfer_s * burst
         samples.append(sorted(rounds, key=lambda s: s.transfer_s)[(len(rounds) - 1) // 2])
+        on_size(size_bytes)
         next_bytes = min(size_bytes * _GROWTH, buffer.nbytes)
         expected_s = samples[-1].transfer_s * next_bytes / size_bytes
         if next_bytes == size_bytes or expected_s * _ROUNDS > budget_s:

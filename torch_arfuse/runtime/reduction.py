@@ -100,14 +100,14 @@ class Reduction:
         tables = {i: group for i, group in enumerate(self._groups) if group.route == ROWS}
         self.tables.follow({g.params[0]: g.dense_part_before is not None for g in tables.values()})
         self._senders = {}
-        dense_parts: dict[int, list[RowSender]] = {}
+        dense_parts: dict[int, list[tuple[int, RowSender]]] = {}
         for index, group in tables.items():
             finder = self.tables.finders[group.params[0]]
             self._senders[index] = sender = RowSender(
                 finder, self._peers, self.host_group(), self._carrier(), self._wire_dtype
             )
             if group.dense_part_before is not None:
-                dense_parts.setdefault(group.dense_part_before, []).append(sender)
+                dense_parts.setdefault(group.dense_part_before, []).append((index, sender))
         self.hook.use(dense_parts)
 
     def _carrier(self) -> Route:
@@ -162,6 +162,8 @@ class Reduction:
 
     def _on_bucket(self, bucket: dist.GradBucket) -> Future[Tensor]:
         index = bucket.index()
+        if index == 0 and self._buckets is None:
+            self._read_back = []
         if index == len(self._read_back):
             self._check(bucket)
         self.hook.collect_at_once = self._buckets is None and self._internals.static_graph

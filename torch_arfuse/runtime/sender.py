@@ -1,6 +1,7 @@
 """What takes one of DDP's buckets to the other ranks and back, step after step."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
@@ -11,6 +12,9 @@ from .routes import InFlight, Route
 
 class Sender(ABC):
     """Every rank makes the same calls on its senders, in the same order."""
+
+    launched: Callable[[], object] | None = None
+    """Waits for the transfer that the latest call started, and does nothing else."""
 
     @abstractmethod
     def send(self, bucket: Tensor, factor: float) -> None:
@@ -49,6 +53,7 @@ class WholeSender(Sender):
                 self._wire = torch.empty_like(bucket, dtype=dtype)
             message = kernels.scale_cast(self._wire, bucket, factor)
         self._in_flight = self._route.launch(message)
+        self.launched = self._in_flight.wait
 
     def collect(self, bucket: Tensor) -> None:
         assert self._in_flight is not None, "every bucket is sent before any is collected"

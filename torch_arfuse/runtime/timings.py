@@ -31,6 +31,7 @@ class Timings:
     def calibrate(self, graph: BackwardGraph, defined: Sequence[str]) -> BackwardGraph:
         seen = [replace(graph.by_name[name], ready_s=at_s) for name, at_s in self.ready_s.items()]
         timed = with_unused(seen, [graph.by_name[name] for name in defined])
+        graph = replace(graph, forward_s=max(0.0, self.forward_s))
         return graph.calibrated({g.name: g.ready_s for g in timed}, self.backward_s, self.outside_s)
 
 

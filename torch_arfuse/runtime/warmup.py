@@ -4,9 +4,8 @@
 gets there equally often, whatever it does in between, so only there do the ranks talk.
 """
 
-import logging
 import math
-from collections.abc import Callable, Collection, Generator, Sequence
+from collections.abc import Collection, Generator, Sequence
 from dataclasses import asdict, replace
 from itertools import cycle, starmap
 from typing import Any, TypeVar
@@ -21,22 +20,20 @@ from ..planning import (
     BackwardGraph,
     CostModel,
     Gradient,
-    Group,
-    Layout,
     Optimal,
-    Parameter,
     Plan,
-    plan_file,
 )
-from ..planning.choice import Choice, Problem
+from ..planning.choice import Problem
 from ..planning.plan import ruled_out
 from ..planning.rows import DENSE_SHARE, Table
 from ..planning.slowdown import fit_slowdown
 from ..planning.unmeasured import assumed_cost
-from ..trace import Capture, Recorder, Step, observed_graph
+from ..trace import Capture, Step, observed_graph
 from . import first_step, timings, trial
+from .decider import Decider
 from .groups import GroupError
-from .log import announce, logger, one_line
+from .log import logger, one_line
+from .observer import Observer
 from .peers import Peers
 from .reduction import Reduction
 from .tables.watch import candidates
@@ -53,7 +50,7 @@ class Warmup:
         internals: DdpInternals,
         peers: Peers,
         reduction: Reduction,
-        recorder: Recorder,
+        observer: Observer,
         config: Config,
         gradients: Sequence[Gradient],
     ) -> None:
@@ -61,20 +58,19 @@ class Warmup:
         self._module = internals.ddp.module
         self._peers = peers
         self._reduction = reduction
-        self._recorder = recorder
+        self._observer = observer
+        self._recorder = observer.start()
         self._config = config
         self._gradients = gradients
         self._capture: Capture | None = None
         self._untraced_because = ""
-        self._ddp_layout: Layout = ()
         self._dense_because: dict[str, str] = {}
-        self._chosen: tuple[Problem, Choice] | None = None
-        self.graph: BackwardGraph | None = None
-        self.cost: CostModel | None = None
+        self._traced: BackwardGraph | None = None
+        self.problem: Problem | None = None
         self.trial: trial.Trial | None = None
 
     def take_inputs(self, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
-        if self.graph is None and not self._untraced_because:
+        if self._traced is None and not self._untraced_because:
             try:
                 self._capture = Capture(args, kwargs)
             except Exception as error:
@@ -85,30 +81,32 @@ class Warmup:
         capture, self._capture = self._capture, None
         if capture is not None:
             try:
-                self.graph = capture.graph(self._module, self._gradients)
+                self._traced = capture.graph(self._module, self._gradients)
             except Exception as error:
                 logger.debug("rank %d: tracing failed", self._peers.rank, exc_info=True)
                 self._untraced_because = one_line(error)
 
     def run(self, probed: CostModel | None) -> Steps[Plan]:
+        peers, names = self._peers, [gradient.name for gradient in self._gradients]
         self._recorder.watch_gradients(True)
         self._reduction.hook.hold = True  # so that any collective in backward is another's
         first = yield  # on DDP's own reducer, unless this is not the first plan
+        if not peers.count(first.forward_end is not None):  # we came in the middle of it
+            first = yield
         self._reduction.hook.hold = False
-        peers, names = self._peers, [gradient.name for gradient in self._gradients]
         if self._internals.static_graph and first_step.needs_static_reducer(peers, first, names):
             return first_step.STATIC_GRAPH
         layout = peers.broadcast(self._reduction.ddp_layout(first.ready))
-        self._ddp_layout = tuple(map(tuple, layout))
+        self._decider = decider = Decider(peers, self._gradients, tuple(map(tuple, layout)))
         if failure := self._lone_tracing_failure():
-            return self._decide(lambda: self._after_failure(failure))
+            return decider.after_failure(failure)
         communicates = first_step.backward_communicates(peers, first)
         if communicates and self._internals.finds_unused:
-            return self._ddp_plan(
+            return decider.ddp_plan(
                 "other collectives run during backward, and with find_unused_parameters the ranks "
                 "could reach new groups at different points among them"
             )
-        self.graph = graph = self.graph or observed_graph(
+        graph = self._traced or observed_graph(
             self._gradients,
             list(first.ready),
             self._peers.device.type,
@@ -116,23 +114,21 @@ class Warmup:
         )
         tied = self._find_tables(graph, communicates)
         if self._peers.count(torch.are_deterministic_algorithms_enabled()) or probed is None:
-            return self._decide(lambda: self._plan_from_estimates(graph, tied))
+            return self._solve(self._from_estimates(graph, tied))
 
-        self._reduction.use(self._ddp_groups)
+        self._reduction.use(decider.ddp_groups)
         yield  # the optimizer creates its state
         self._reduction.tables.rehearse(tied, self._recorder.mark_dense_part)
         measured = yield from self._measure()
-        self.graph = graph = measured.calibrate(graph, names)
+        graph = measured.calibrate(graph, names)
         tables = self._measured_tables(graph, measured) if tied else []
-        plan = self._decide(lambda: self._plan_from_timings(graph, probed, measured, tables))
+        if not math.isfinite(graph.backward_s):
+            return decider.after_failure("no forward went through the wrapper, to time a step by")
+        plan = self._solve(problem := self._from_timings(graph, probed, measured, tables))
         forced = self._config.route != FLAT and self._config.route in plan.routes
         if forced or plan.planner != Optimal.name:
             return plan
-        return (yield from self._try(plan, measured.forward_s))
-
-    @property
-    def _ddp_groups(self) -> tuple[Group, ...]:
-        return tuple(map(Group, self._ddp_layout))
+        return (yield from self._try(problem, plan, measured.forward_s))
 
     @property
     def _forced(self) -> str | None:
@@ -140,19 +136,11 @@ class Warmup:
 
     def _lone_tracing_failure(self) -> str:
         """A model that no rank can trace is planned from its order. This is something else."""
-        everyone = self._peers.gather([self.graph is not None, self._untraced_because])
+        everyone = self._peers.gather([self._traced is not None, self._untraced_because])
         failures = [
             f"tracing failed on rank {r} ({why})" for r, (_, why) in enumerate(everyone) if why
         ]
         return failures[0] if failures and any(traced for traced, _ in everyone) else ""
-
-    def _ddp_plan(self, note: str) -> Plan:
-        parameters = {gradient.name: Parameter.of(gradient) for gradient in self._gradients}
-        return Plan(self._ddp_groups, parameters, "ddp", notes=(note,))
-
-    def _after_failure(self, failure: str) -> Plan:
-        announce(logging.WARNING, f"{failure}, so training goes on with DDP's layout")
-        return self._ddp_plan(failure)
 
     def _find_tables(self, graph: BackwardGraph, communicates: bool) -> dict[str, bool]:
         """The tables that may take the rows route, and for each whether it is tied."""
@@ -196,100 +184,77 @@ class Warmup:
             self._dense_because |= {name: theirs[name] for name in theirs if name in crowded}
         return tables
 
-    def _try(self, plan: Plan, forward_s: float) -> Steps[Plan]:
+    def _try(self, problem: Problem, plan: Plan, forward_s: float) -> Steps[Plan]:
         steps: list[Step] = []
+        self._observer.watch_transfers()
         for _ in range(trial.MAX_ROUNDS):
             for on_plan in trial.ROUND:
-                self._reduction.use(plan.groups if on_plan else self._ddp_groups)
+                self._reduction.use(plan.groups if on_plan else self._decider.ddp_groups)
                 steps.append((yield))
-            result = self._judge(steps, forward_s)
+            self.trial = result = self._judge(problem, plan, steps, forward_s)
             if result.decisive:
                 break
-        self.trial = result
         outside_s = timings.pool_outside_s(self._peers, steps[1::2])  # not those on new buckets
+        self.problem = problem = replace(problem, graph=replace(problem.graph, outside_s=outside_s))
+        on_ddp = steps[3::4]
+        self._observer.publish(on_ddp if result.plan_is_slower else steps[1::4], on_ddp)
+        choice = problem.ddp if result.plan_is_slower else problem.choice_of(plan)
+        return self._decider.decide(lambda: problem.plan(choice, str(result)))
 
-        def winner() -> Plan:
-            assert self._chosen is not None, "rank 0 made the plan"
-            problem, choice = self._chosen
-            self.graph = replace(problem.graph, outside_s=outside_s)
-            if result.plan_is_slower:
-                choice = problem.ddp
-            return replace(problem, graph=self.graph).plan(choice, str(result))
-
-        return self._decide(winner)
-
-    def _judge(self, steps: Sequence[Step], forward_s: float) -> trial.Trial:
+    def _judge(
+        self, problem: Problem, plan: Plan, steps: Sequence[Step], forward_s: float
+    ) -> trial.Trial:
         """The simulator takes out what a step owes to the size of its inputs."""
         times_s = timings.pool_backward_s(self._peers, steps)
         works, _ = timings.pool_works(self._peers, steps, forward_s)
-        if self._chosen:
-            problem, choice = self._chosen
-            for index, (work, on_plan) in enumerate(zip(works, cycle(trial.ROUND))):
-                if work != 1:
-                    side = choice if on_plan else problem.ddp
-                    times_s[index] -= problem.step_s(side, work) - problem.step_s(side)
+        for index, (work, on_plan) in enumerate(zip(works, cycle(trial.ROUND))):
+            if work != 1 and self._peers.rank == 0:
+                side = problem.choice_of(plan) if on_plan else problem.ddp
+                times_s[index] -= problem.step_s(side, work) - problem.step_s(side)
         return trial.Trial(**self._peers.broadcast(asdict(trial.Trial.of(times_s))))
 
-    def _decide(self, choose: Callable[[], Plan]) -> Plan:
-        """Rank 0 chooses for all. If it fails, training goes on with DDP's layout."""
-        message = None
-        if self._peers.rank == 0:
-            try:
-                plan = choose()
-            except Exception as error:
-                logger.debug("planning failed", exc_info=True)
-                plan = self._after_failure(f"planning failed ({one_line(error)})")
-            message = plan_file.to_json(plan)
-        return plan_file.from_json(self._peers.broadcast(message))
-
-    def _plan_from_estimates(self, graph: BackwardGraph, tied: Collection[str]) -> Plan:
-        cost = assumed_cost(
-            self._peers.device.type, self._config.wire_dtype_name, self._forced or FLAT
-        )
+    def _from_estimates(self, graph: BackwardGraph, tied: Collection[str]) -> Problem:
+        device_type, wire_dtype = self._peers.device.type, self._config.wire_dtype_name
+        cost = assumed_cost(device_type, wire_dtype, self._forced or FLAT)
         tables = [Table.estimated(graph.by_name[name], self._peers.size) for name in tied]
         if graph.untraced_because:
             self._dense_because |= dict.fromkeys(tied, "no trace has counted its look-ups")
             tables = []
-        graph = graph.sharded(self._reduction.sharded_names())
+        problem = self._problem(graph, cost, tables, measured=False)
         note = "no clock was used, because deterministic algorithms are on"
-        return self._plan(graph, cost, tables, measured=False, notes=[note])
+        return replace(problem, notes=[note, *problem.notes])
 
-    def _plan_from_timings(
+    def _from_timings(
         self,
         graph: BackwardGraph,
         probed: CostModel,
         measured: timings.Timings,
         tables: Sequence[Table],
-    ) -> Plan:
-        if not math.isfinite(graph.backward_s):
-            raise RuntimeError("no forward went through the wrapper, so no step could be timed")
-        graph, delay = graph.sharded(self._reduction.sharded_names()), measured.overlap_delay
-        cost = fit_slowdown(graph, probed, self._ddp_layout, delay.mean_s, delay.error_s)
-        return self._plan(
-            graph, replace(cost, forced=self._forced), tables, measured=True, works=measured.works
+    ) -> Problem:
+        problem = self._problem(graph, replace(probed, forced=self._forced), tables, measured=True)
+        delay = measured.overlap_delay
+        cost = fit_slowdown(
+            problem.graph, problem.cost, problem.ddp_layout, delay.mean_s, delay.error_s
         )
+        return replace(problem, cost=cost, works=measured.works)
 
-    def _plan(
-        self,
-        graph: BackwardGraph,
-        cost: CostModel,
-        tables: Sequence[Table],
-        measured: bool,
-        notes: Sequence[str] = (),
-        works: Sequence[float] = (1.0,),
-    ) -> Plan:
-        self.graph, self.cost = graph, cost
-        problem = Problem(
+    def _problem(
+        self, graph: BackwardGraph, cost: CostModel, tables: Sequence[Table], measured: bool
+    ) -> Problem:
+        return Problem(
             self._config.planner_object,
-            graph,
+            graph.sharded(self._reduction.sharded_names()),
             cost,
-            self._ddp_layout,
+            self._decider.ddp_layout,
             measured,
             tables,
             force_rows=self._config.route == ROWS,
             dense_because=self._dense_because,
-            works=works,
-            notes=[*notes, *starmap(ruled_out, self._reduction.routes.closed_because.items())],
+            notes=list(starmap(ruled_out, self._reduction.routes.closed_because.items())),
         )
-        self._chosen = problem, problem.choose()
-        return problem.plan(self._chosen[1])
+
+    def _solve(self, problem: Problem) -> Plan:
+        """Every rank keeps the problem, for its report."""
+        plan = self._decider.decide(lambda: problem.plan(problem.choose()))
+        self.problem = problem if plan.predicted_step_s else None
+        return plan

@@ -42,8 +42,13 @@ class Capture:
         self._mode = compat.fake_tensor_mode()
         self._args, self._kwargs = self._fake_copy((args, kwargs), {})
 
-    def graph(self, module: nn.Module, gradients: Sequence[Gradient]) -> BackwardGraph:
-        twin = self._fake_copy(module, _without_user_hooks(module))
+    def graph(
+        self,
+        module: nn.Module,
+        gradients: Sequence[Gradient],
+        roofline: op_cost.Roofline | None = None,
+    ) -> BackwardGraph:
+        twin = self._fake_copy(module, _without_user_hooks(module) | self._meta_on_cpu(module))
         for real, copied in zip(module.modules(), twin.modules(), strict=True):
             if real.forward is copied.forward:
                 raise ValueError(f"a {type(real).__name__}'s forward was replaced by a closure")
@@ -65,8 +70,19 @@ class Capture:
 
         with _isolated(parameters[0].device), self._mode:
             joint = make_fx(step)(*parameters).graph
-        graph = _backward_graph(joint, live, op_cost.roofline(device_type))
+        graph = _backward_graph(joint, live, roofline or op_cost.roofline(device_type))
         return replace(graph, gradients=with_unused(graph.gradients, gradients))
+
+    def _meta_on_cpu(self, module: nn.Module) -> dict[int, Any]:
+        """A deepcopy memo, so that a model built with no memory meets its inputs on one device."""
+        memo: dict[int, Any] = {}
+        with self._mode:
+            for real in (*module.parameters(), *module.buffers()):
+                if real.is_meta:
+                    fake = torch.empty_strided(real.shape, real.stride(), dtype=real.dtype)
+                    is_weight = isinstance(real, nn.Parameter)
+                    memo[id(real)] = nn.Parameter(fake, real.requires_grad) if is_weight else fake
+        return memo
 
     def _fake_copy(self, value: Any, memo: dict[int, Any]) -> Any:
         with warnings.catch_warnings(), compat.FakeCopyMode(self._mode):
@@ -163,7 +179,7 @@ def _backward_graph(
                 dense_ready_s=max(dense_s) if lookups and dense_s else None,
             )
         )
-    return BackwardGraph(tuple(timed), backward_s, outside_s=forward_s)
+    return BackwardGraph(tuple(timed), backward_s, forward_s, forward_s=forward_s)
 
 
 def _terms(grad: fx.Node) -> list[fx.Node]:

@@ -59,6 +59,8 @@ class Step:
     compute_end: Mark = None
     collectives: int = 0
     """Launched on the model's group from the end of forward to the end of compute."""
+    transfers: list[tuple[int, bool, Mark, Callable[[], Mark]]] = field(default_factory=list)
+    """If watched: the group, whether it is a dense part, the launch, and what waits for the end."""
     end: Mark = None
 
 
@@ -83,6 +85,9 @@ class Recorder:
             for name, parameter in self._parameters.items()
             if on and parameter.requires_grad
         ]
+
+    def step(self) -> Step:
+        return self._step
 
     def begin_step(self) -> None:
         self._step = Step(self._clock.mark())

@@ -1,5 +1,6 @@
 """One group of ranks, and the messages that routes send on it."""
 
+import threading
 from collections.abc import Callable, Iterable
 from datetime import timedelta
 
@@ -59,10 +60,13 @@ class Communicator:
             return compat.coalesced(self.group, self._device, batch).wait
         works = [start([tensor], rank, tag) for start, tensor, rank in batch]
 
+        lock = threading.Lock()
+
         def wait() -> None:
-            while works:  # Gloo's would wait for ever the second time
-                works[-1].wait(self._timeout)
-                works.pop()
+            with lock:
+                while works:  # Gloo's would wait for ever the second time
+                    works[-1].wait(self._timeout)
+                    works.pop()
 
         return wait
 

@@ -22,7 +22,7 @@ from ..peers import Peers
 from ..sender import Sender, WholeSender, on_the_wire
 from ..tables.finder import Finder
 from ..tables.masks import Masks, packed
-from .route import InFlight, Route
+from .route import InFlight, Pending, Route
 
 _LONGEST_REST_STEPS = 64
 
@@ -64,10 +64,11 @@ class RowSender(Sender):
         else:
             kernels.scale_cast(wire, base, factor)
         self._base = wire, self._route.launch(wire)
+        self.launched = self._base[1].wait
 
     def send(self, bucket: Tensor, factor: float) -> None:
         if self._rest_steps:
-            self._whole.send(bucket, factor)
+            self._send_whole(bucket, factor)
         else:
             self._masks = self._host.all_gather(packed(self.finder.changed(self._table(bucket))))
 
@@ -91,10 +92,14 @@ class RowSender(Sender):
         else:
             unpack(self._table(bucket))
 
+    def _send_whole(self, bucket: Tensor, factor: float) -> None:
+        self._whole.send(bucket, factor)
+        self.launched, self._whole.launched = self._whole.launched, None
+
     def _send_rows(self, bucket: Tensor, masks: Masks, factor: float) -> None:
         touched, tied = masks.touched(), self._base is not None
         if touched.sent_rows(tied) >= DENSE_SHARE * self._shape[0]:
-            self._whole.send(bucket, factor)
+            self._send_whole(bucket, factor)
             self._rest_steps = self._next_rest_steps
             self._next_rest_steps = min(_LONGEST_REST_STEPS, 2 * self._rest_steps + 1)
             return
@@ -110,6 +115,7 @@ class RowSender(Sender):
         rows = self._on_device(numbers)
         wire = kernels.gather_rows(self._new(len(rows)), table, rows, factor)
         in_flight = self._route.launch(wire)
+        self.launched = in_flight.wait
 
         def unpack(table: Tensor) -> None:
             in_flight.wait()
@@ -123,7 +129,9 @@ class RowSender(Sender):
         own = rows[self._peers.rank]
         wire, wires = self._new(max(counts)), self._new(len(counts) * max(counts))
         kernels.gather_rows(wire[: len(own)], table, own, factor)
-        in_flight = compat.all_gather_single(wires, wire, group=self._peers.group, async_op=True)
+        work = compat.all_gather_single(wires, wire, group=self._peers.group, async_op=True)
+        in_flight = Pending(work.wait, wire)
+        self.launched = in_flight.wait
 
         def unpack(table: Tensor) -> None:
             table.index_fill_(0, own, 0)

@@ -13,9 +13,13 @@ from torch import Tensor
 
 from ... import compat, kernels
 from ..groups import Communicator, Kind, Lease
+from ..routes.route import Pending
 from . import shares
 
 _GATHER_TAG = 1
+
+Scatter = tuple[Callable[[], object], Callable[[], list[Tensor]]]
+"""What only waits for the transfer; and what waits, and returns the shares."""
 
 
 class Channel:
@@ -38,8 +42,8 @@ class Channel:
 
     def reduce_scatter(
         self, tensors: Sequence[Tensor], factor: float, wire_dtype: torch.dtype
-    ) -> Callable[[], list[Tensor]]:
-        """The result is this rank's share of the sum of ``factor`` times each tensor."""
+    ) -> Scatter:
+        """For this rank's share of the sum of ``factor`` times each tensor."""
         if self._host is not None:
             return self._scatter_directly(self._host, tensors, factor, wire_dtype)
         rank, ranks = self._peers.rank, self._peers.size
@@ -54,15 +58,17 @@ class Channel:
             total, message.view(-1), group=self._peers.group, async_op=True
         )
 
-        def wait() -> list[Tensor]:
-            work.wait()
+        pending = Pending(work.wait, message)
+
+        def sums() -> list[Tensor]:
+            pending.wait()
             return shares.unpack_row(total.to(tensors[0].dtype), tensors, rank, ranks)
 
-        return wait
+        return pending.wait, sums
 
     def _scatter_directly(
         self, host: Communicator, tensors: Sequence[Tensor], factor: float, wire_dtype: torch.dtype
-    ) -> Callable[[], list[Tensor]]:
+    ) -> Scatter:
         """Each element is read once: scaled on its way out, or added where it lies."""
         flats = [tensor.reshape(-1) for tensor in tensors]
 
@@ -92,7 +98,7 @@ class Channel:
             compat.foreach_add_(sums, own, alpha=factor)
             return sums
 
-        return add_up
+        return wait, add_up
 
     def all_gather(self, message: Tensor) -> Callable[[], object]:
         """Fill in the other ranks' rows."""

@@ -44,7 +44,11 @@ class _Arrival:
             return
         message, wait = self._pending
         stream = self._stream
-        with compat.unobserved(), stream or contextlib.nullcontext():
+        with (
+            compat.unobserved(),
+            compat.label("wait for weights"),
+            stream or contextlib.nullcontext(),
+        ):
             wait()
             # Through .data: step() has already counted this change.
             shares.unpack(message, [weight.data for weight in self._weights])

@@ -118,7 +118,9 @@ class _ScatterSender(Sender):
             flat if like.is_contiguous() else flat.as_strided(like.shape, like.stride())
             for flat, like in zip(bucket.split_with_sizes(self._sizes), self._likes, strict=True)
         ]
-        self._sums = self._channel.reduce_scatter(gradients, factor, self._wire_dtype)
+        self.launched, self._sums = self._channel.reduce_scatter(
+            gradients, factor, self._wire_dtype
+        )
 
     def collect(self, bucket: Tensor) -> None:
         assert self._sums is not None, "every bucket is sent before any is collected"

@@ -1,22 +1,16 @@
-"""The ``arfuse`` command."""
+"""``arfuse topo``."""
 
 import json
 
 import click
 import pynvml
 
-from .report import topology as topology_report
-from .topology import Topology, TopologyError, load, nvml
-from .topology.sightings import assemble
+from ..report import topology as topology_report
+from ..topology import Topology, TopologyError, load, nvml
+from ..topology.sightings import assemble
 
 
-@click.group()
-@click.version_option(package_name="torch-arfuse")
-def main() -> None:
-    """Tools of torch_arfuse."""
-
-
-@main.command()
+@click.command()
 @click.argument("file", required=False, type=click.Path(readable=False))
 @click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 def topo(file: str | None, as_json: bool) -> None:

@@ -1,0 +1,13 @@
+"""The ``arfuse`` command."""
+
+import click
+
+from .plan import plan
+from .probe import probe
+from .topo import topo
+
+
+@click.group(commands=[plan, probe, topo])
+@click.version_option(package_name="torch-arfuse")
+def main() -> None:
+    """Tools of torch_arfuse."""

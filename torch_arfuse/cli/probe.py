@@ -1,0 +1,83 @@
+"""``arfuse probe``."""
+
+import math
+import os
+from typing import cast
+
+import click
+import torch
+import torch.distributed as dist
+from rich.console import Console
+from rich.progress import Progress
+
+from ..planning.profile import Profile
+from ..runtime import probe as probing
+from ..runtime.discovery import discover
+from ..runtime.groups import Lease
+from ..runtime.peers import Peers
+from ..runtime.routes import Routes
+
+
+@click.command()
+@click.option("--out", default="links.json", show_default=True, metavar="FILE")
+@click.option(
+    "--seconds",
+    type=click.FloatRange(0.1, 600),
+    default=10,
+    show_default=True,
+    help="For each route.",
+)
+def probe(out: str, seconds: float) -> None:
+    """Measure the links, for Config(links=...) and `arfuse plan --links`. Run it under torchrun."""
+    if "LOCAL_WORLD_SIZE" not in os.environ:
+        raise click.ClickException(
+            "run this under torchrun: torchrun --nproc-per-node gpu -m torch_arfuse probe"
+        )
+    device = start_job()
+    try:
+        peers = Peers(cast(dist.ProcessGroup, dist.group.WORLD), device)
+        profile = _measure(peers, seconds)
+    finally:
+        dist.destroy_process_group()
+    if peers.rank == 0:
+        for route, link in profile.cost.links.items():
+            rate = 1e-9 / link.s_per_byte
+            click.echo(f"{route}: latency {link.latency_s * 1e6:.0f} us, {rate:.3g} GB/s, measured")
+        try:
+            profile.save(out)
+        except OSError as error:
+            raise click.ClickException(f"cannot save {out}: {error}") from None
+        click.echo(
+            f"Saved the links of {profile.ranks} rank(s) on {profile.hosts} host(s) to {out}"
+        )
+
+
+def start_job() -> torch.device:
+    """Under torchrun: NCCL if every local rank has a GPU of its own, else Gloo on the CPU."""
+    if torch.cuda.device_count() < int(os.environ["LOCAL_WORLD_SIZE"]):
+        dist.init_process_group("gloo")
+        return torch.device("cpu")
+    device = torch.device("cuda", int(os.environ["LOCAL_RANK"]))
+    torch.cuda.set_device(device)
+    dist.init_process_group("nccl", device_id=device)
+    return device
+
+
+def _measure(peers: Peers, seconds: float) -> Profile:
+    topology = discover(peers, None)
+    routes = Routes(topology, Lease(peers))
+    routes.keep(routes.promising())
+    largest_bytes = probing.LARGEST_BYTES[peers.device.type]
+    # Redrawn only between timings, so that the bar takes no time from them.
+    with Progress(console=Console(stderr=True), auto_refresh=False, disable=peers.rank > 0) as bar:
+        tasks = {route: bar.add_task(route, total=math.log(largest_bytes)) for route in routes.open}
+
+        def advance(route: str, size_bytes: int) -> None:
+            bar.update(tasks[route], completed=math.log(size_bytes), refresh=True)
+
+        cost = probing.probe(peers, routes.open, largest_bytes, None, seconds, advance)
+        for route in tasks:
+            advance(route, largest_bytes)
+    routes.keep(())
+    name = torch.cuda.get_device_name(peers.device) if peers.device.type == "cuda" else "cpu"
+    return Profile(cost, peers.size, len(topology.hosts), name)

@@ -1,0 +1,1 @@
+"""Planning for a cluster with no GPU and no process group."""

@@ -1,0 +1,103 @@
+"""Building a user's model with no memory behind its parameters, and tracing it."""
+
+import contextlib
+import importlib
+import os
+import runpy
+import sys
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+from torch.nn.modules.module import register_module_parameter_registration_hook
+
+from ..planning import BackwardGraph
+from ..runtime.log import one_line
+from ..trace import Capture, describe
+from ..trace.op_cost import Roofline
+
+
+class ModelError(ValueError):
+    """The user's function cannot be found, run or traced."""
+
+
+@dataclass(frozen=True)
+class Model:
+    module: nn.Module
+    args: tuple[Any, ...]
+    kwargs: Mapping[str, Any]
+
+    @classmethod
+    def named(cls, target: str) -> "Model":
+        """From ``package.module:function`` or ``file.py:function``."""
+        source, _, name = target.rpartition(":")
+        if not source or not name:
+            raise ModelError(f"expected module:function, not {target!r}")
+        sys.path.insert(0, os.path.dirname(source) if source.endswith(".py") else os.getcwd())
+        with _blamed(f"cannot import {source}"), parameters_without_memory():
+            is_file = source.endswith(".py")
+            names = runpy.run_path(source) if is_file else vars(importlib.import_module(source))
+        if not callable(names.get(name)):
+            raise ModelError(f"{source} has no function {name!r}")
+        with _blamed(f"{target} failed"), parameters_without_memory():
+            return cls.of(names[name]())
+
+    @classmethod
+    def of(cls, built: Any) -> "Model":
+        if not (
+            isinstance(built, tuple | list) and len(built) == 2 and isinstance(built[0], nn.Module)
+        ):
+            raise ModelError(
+                f"the function must return (model, example_inputs), not a {type(built).__name__}"
+            )
+        module, inputs = built
+        if not any(parameter.requires_grad for parameter in module.parameters()):
+            raise ModelError("the model has no trainable parameter")
+        if isinstance(inputs, Mapping):
+            return cls(module, (), dict(inputs))
+        return cls(module, tuple(inputs) if isinstance(inputs, tuple | list) else (inputs,), {})
+
+    @property
+    def is_16_bit(self) -> bool:
+        return max(self.module.parameters(), key=torch.numel).itemsize == 2
+
+    def graph(self, roofline: Roofline, autocast: bool) -> BackwardGraph:
+        tables = (m for m in self.module.modules() if isinstance(m, nn.Embedding | nn.EmbeddingBag))
+        sparse = {table.weight for table in tables if table.sparse}
+        trainable = [(n, p) for n, p in self.module.named_parameters() if p.requires_grad]
+        gradients = [
+            describe(name, parameter, parameter in sparse) for name, parameter in trainable
+        ]
+        with _blamed("cannot trace the model"), torch.autocast("cpu", enabled=autocast):
+            return Capture(self.args, self.kwargs).graph(self.module, gradients, roofline)
+
+
+@contextlib.contextmanager
+def parameters_without_memory() -> Iterator[None]:
+    """Only parameters go to the meta device, so a constructor may still compute with tensors."""
+
+    def to_meta(module: nn.Module, name: str, parameter: nn.Parameter) -> nn.Parameter | None:
+        if type(parameter) is not nn.Parameter or parameter.is_meta:
+            return None
+        # In place, so that a parameter which two modules are given stays one.
+        meta = nn.Parameter(parameter.detach().to("meta"), parameter.requires_grad)
+        vars(meta).update(vars(parameter))
+        torch.utils.swap_tensors(parameter, meta)
+        return parameter
+
+    with register_module_parameter_registration_hook(to_meta):
+        yield
+
+
+@contextlib.contextmanager
+def _blamed(what: str) -> Iterator[None]:
+    """Runs the user's code. What it prints must not spoil our JSON."""
+    try:
+        with contextlib.redirect_stdout(sys.stderr):
+            yield
+    except ModelError:
+        raise
+    except (Exception, SystemExit) as error:
+        raise ModelError(f"{what}: {one_line(error)}") from error

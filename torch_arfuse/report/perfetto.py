@@ -1,0 +1,44 @@
+"""The recorded steps in Chrome's trace format, which Perfetto opens."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from .report import Report
+
+_COMPUTE, _LINK = 0, 1
+
+
+def events(report: Report) -> Iterator[dict[str, Any]]:
+    """Hosts share no clock, so the ranks are aligned at the end of each step's last collective."""
+    if report.slowest_rank is None:
+        raise RuntimeError("no step has been recorded: call fusion.record(), and train on")
+    ends_s = [0.0]
+    for index in range(max(map(len, report.recorded.values()))):
+        steps = [steps[index] for steps in report.recorded.values() if index < len(steps)]
+        ends_s.append(ends_s[-1] + max(step.step_s for step in steps))
+    for rank, own in report.recorded.items():
+        yield {"ph": "M", "name": "process_name", "pid": rank, "args": {"name": f"rank {rank}"}}
+        for row, name in ((_COMPUTE, "compute"), (_LINK, "link")):
+            yield {
+                "ph": "M",
+                "name": "thread_name",
+                "pid": rank,
+                "tid": row,
+                "args": {"name": name},
+            }
+        for step, end_s in zip(own, ends_s[1:], strict=False):
+            slices: list[tuple[int, str, float, float, dict[str, Any]]] = [
+                (_COMPUTE, "optimizer, data and forward", -step.outside_s, 0.0, {}),
+                (_COMPUTE, "backward", 0.0, step.compute_s, {}),
+                (_COMPUTE, "exposed communication", step.compute_s, step.end_s, {}),
+            ]
+            for span in step.spans:
+                group = report.plan.groups[span.group]
+                name = f"group {span.group} {'dense part' if span.dense_part else group.route}"
+                details = {"size_bytes": report.plan.size_bytes(group), "first": group.params[0]}
+                slices.append((_LINK, name, span.start_s, span.end_s, details))
+            for row, name, *times_s, details in slices:
+                # Whole microseconds, or rounding would make neighbours overlap.
+                start, end = (round((end_s - step.end_s + at_s) * 1e6) for at_s in times_s)
+                place = {"pid": rank, "tid": row, "ts": start, "dur": end - start}
+                yield {"ph": "X", "name": name, **place, "args": details}

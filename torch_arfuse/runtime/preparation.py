@@ -1,0 +1,47 @@
+"""Opening the routes that a plan needs or may choose, and pricing them. Both are collectives."""
+
+import logging
+from dataclasses import replace
+
+from ..config import Config
+from ..planning import FLAT, ROWS, CostModel, Plan
+from ..planning.plan import ruled_out
+from ..planning.profile import Profile
+from .groups import Lease
+from .log import announce
+from .peers import Peers
+from .probe import probe
+from .routes import Routes
+
+
+def fit_saved_plan(plan: Plan, routes: Routes, lease: Lease) -> Plan:
+    """Flat stands in for the routes that this job lacks."""
+    if ROWS in plan.routes:
+        lease.host_group()
+    routes.keep(plan.routes)
+    for route, because in routes.closed_because.items():
+        plan = plan.without(route, because)
+    return plan
+
+
+def price_routes(
+    routes: Routes,
+    peers: Peers,
+    config: Config,
+    profile: Profile | None,
+    gradient_bytes: int,
+    deterministic: bool,
+) -> CostModel | None:
+    """None if no clock may be used."""
+    wanted = [config.route]
+    if config.route in ("auto", ROWS) and not deterministic:
+        wanted = [r for r in routes.promising() if profile is None or r in profile.cost.links]
+    routes.keep({*routes.open, *wanted})
+    if peers.rank == 0 and (because := routes.closed_because.get(config.route)):
+        announce(logging.WARNING, ruled_out(config.route, because))
+    if deterministic:
+        return None
+    if profile is None:
+        return probe(peers, routes.open, gradient_bytes, config.wire_dtype)
+    links = {r: profile.cost.links.get(r, profile.cost.links[FLAT]) for r in routes.open}
+    return replace(profile.cost, links=links, wire_dtype=config.wire_dtype_name)
