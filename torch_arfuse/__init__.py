@@ -3,6 +3,7 @@
 from . import kernels
 from .config import Config, ConfigError
 from .ddp import FusedDDP, attach
+from .deploy import DeployError, deploy
 from .optimizer import ShardedOptimizer
 from .planning import ByIndex, BySize, EqualCompute, Group, Optimal, Plan, PlanError, TailBudget
 from .planning.profile import ProfileError
@@ -15,6 +16,7 @@ __all__ = [
     "BySize",
     "Config",
     "ConfigError",
+    "DeployError",
     "EqualCompute",
     "FusedDDP",
     "Fusion",
@@ -29,5 +31,6 @@ __all__ = [
     "Topology",
     "TopologyError",
     "attach",
+    "deploy",
     "kernels",
 ]

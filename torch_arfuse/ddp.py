@@ -27,7 +27,7 @@ class FusedDDP(InterceptedDDP):
     def __init__(
         self, module: torch.nn.Module, *args: Any, config: Config | None = None, **kwargs: Any
     ) -> None:
-        _require_process_group(kwargs.get("process_group"))
+        require_process_group(kwargs.get("process_group"))
         super().__init__(module, *args, **kwargs)
         given = inspect.signature(DistributedDataParallel).bind(module, *args, **kwargs).arguments
         if config is None:
@@ -94,7 +94,7 @@ def attach(model: DistributedDataParallel, config: Config | None = None) -> Fusi
             f"attach needs a DistributedDataParallel, not a {type(ddp).__name__}. "
             "Wrap a plain module with arfuse.FusedDDP(module)."
         )
-    _require_process_group(None)
+    require_process_group(None)
     if isinstance(ddp, FusedDDP) and ddp._live_fusion:
         raise RuntimeError("this model is already fused; to change that, call model.fusion.close()")
     fusion = Fusion(ddp, Config() if config is None else config)
@@ -117,7 +117,7 @@ def _fused_class(original: type[DistributedDataParallel]) -> type[DistributedDat
     return type(f"Fused{original.__name__}", (FusedDDP, original), {"__reduce_ex__": reduce})
 
 
-def _require_process_group(group: object) -> None:
+def require_process_group(group: object) -> None:
     if group is None and not dist.is_initialized():
         raise RuntimeError(
             "torch_arfuse needs a process group: launch with torchrun, and call "

@@ -23,6 +23,18 @@ from .groups import (
     store_of,
     timeout_of,
 )
+from .modules import (
+    MODULE_TABLES,
+    NO_BUFFER_SYNC,
+    FakeTensor,
+    batch_norm_backward,
+    flatten,
+    hook_ids,
+    intercepting_autograd_functions,
+    remove_reducer_hooks,
+    storage_id,
+    unflatten,
+)
 from .tensors import (
     MODULE_PARAMETERS,
     check_and_unscale_,

@@ -200,6 +200,9 @@ class DdpInternals:
         if awaiting_backward:
             self.ddp.reducer.prepare_for_backward([])
 
+    def expect_backward(self, outputs: list[Tensor]) -> None:
+        self.ddp.reducer.prepare_for_backward(outputs)
+
     @contextlib.contextmanager
     def _replacing_reducer(self) -> Iterator[None]:
         # A reducer needs every parameter's accumulator, also of one that is frozen for now.

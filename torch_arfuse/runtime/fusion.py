@@ -236,6 +236,12 @@ class Fusion:
         if recorder := self._reduction.recorder:
             recorder.mark_forward_end()
 
+    def expect_backward(self, outputs: list[torch.Tensor]) -> None:
+        """DDP reduces one backward after its forwards. Have it reduce a further one."""
+        if self.active and not self._awaiting_backward:
+            self._awaiting_backward = True
+            self._internals.expect_backward(outputs)
+
     def after_backward(self) -> None:
         if not self._reduction.take_step():
             return

@@ -1,0 +1,160 @@
+"""Batch, group and instance norm, with statistics over all ranks."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+from torch.nn import functional
+
+from ... import compat
+from ..comm import Comm
+from ..part import Part, shares
+from ..registry import Call, rule
+
+
+@rule(functional.batch_norm)
+def batch_norm(
+    call: Call,
+    input: Any,
+    running_mean: Tensor | None,
+    running_var: Tensor | None,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    training: bool = False,
+    momentum: float = 0.1,
+    eps: float = 1e-5,
+) -> Any:
+    if call.parts != [input] or input.axis == 1:
+        return NotImplemented
+    if not training:
+        return call.locally()
+    local, mean, variance = _normalise(call.comm, input, input.local.shape, 1, weight, bias, eps)
+    if running_mean is not None and running_var is not None:
+        count = input.shape.numel() // input.shape[1]
+        # Through .data, as torch's own kernel leaves their versions alone.
+        running_mean.data.lerp_(mean.to(running_mean.dtype), momentum)
+        running_var.data.lerp_((variance * count / (count - 1)).to(running_var.dtype), momentum)
+    return call.part(local, input.axis)
+
+
+@rule(functional.group_norm)
+def group_norm(
+    call: Call,
+    input: Any,
+    num_groups: int,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    eps: float = 1e-5,
+) -> Any:
+    if call.parts != [input] or input.axis < 2:
+        return NotImplemented
+    samples, channels = input.shape[:2]
+    weight, bias = (None if t is None else t.repeat(samples) for t in (weight, bias))
+    shape = 1, samples * channels, -1
+    local, _, _ = _normalise(call.comm, input, shape, channels // num_groups, weight, bias, eps)
+    return call.part(local, input.axis)
+
+
+@rule(functional.instance_norm)
+def instance_norm(
+    call: Call,
+    input: Any,
+    running_mean: Tensor | None = None,
+    running_var: Tensor | None = None,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    use_input_stats: bool = True,
+    momentum: float = 0.1,
+    eps: float = 1e-5,
+) -> Any:
+    if call.parts != [input] or running_mean is not None or input.axis == 1:
+        return NotImplemented
+    return (
+        group_norm(call, input, input.shape[1], weight, bias, eps) if input.axis else call.locally()
+    )
+
+
+def _normalise(
+    comm: Comm,
+    input: Part,
+    shape: Any,
+    group: int,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    eps: float,
+) -> Any:
+    """Seen in ``shape``, each ``group`` of neighbouring channels shares its statistics."""
+    local, channels = input.local, shape[1]
+    exact = torch.promote_types(local.dtype, torch.float32)
+    weight = local.new_ones(channels, dtype=exact) if weight is None else weight.to(exact)
+    bias = local.new_zeros(channels, dtype=exact) if bias is None else bias.to(exact)
+    if comm.dry:
+        comm.note("statistics allreduce", 2 * channels * exact.itemsize)
+        return local.clone(), bias.detach(), bias.detach()
+    start, end = shares(input.size, comm.ranks)[comm.rank]
+    share = (end - start) / input.size
+    return _Normalise.apply(comm, local, weight, bias, shape, group, share, eps)
+
+
+class _Normalise(torch.autograd.Function):
+    """On torch's batch-norm kernels, and like them keeping only the input."""
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        comm: Comm,
+        local: Tensor,
+        weight: Tensor,
+        bias: Tensor,
+        shape: Any,
+        group: int,
+        share: float,
+        eps: float,
+    ) -> tuple[Tensor, ...]:
+        x = local.reshape(shape)
+        own = torch.stack(
+            torch.batch_norm_update_stats(x.to(weight.dtype), None, None, 0.0)
+        ).double()
+        # In float64, where the square of the mean does not swamp the variance.
+        moments = comm.sum_(torch.stack((own[0], own[1] + own[0].square())) * share)
+        mean, square = _over_groups(moments, group)
+        mean, variance = (t.to(weight.dtype) for t in (mean, (square - mean.square()).clamp(min=0)))
+        ctx.save_for_backward(local, weight, mean, variance)
+        ctx.comm, ctx.shape, ctx.group, ctx.eps = comm, shape, group, eps
+        ctx.count = x.numel() / x.shape[1] / share
+        ctx.mark_non_differentiable(mean, variance)
+        ctx.set_materialize_grads(False)
+        result = functional.batch_norm(x, mean, variance, weight, bias, False, 0.0, eps)
+        return result.reshape(local.shape).data, mean, variance  # a view could not be changed later
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad: Tensor | None, *_: Tensor | None) -> tuple[Tensor | None, ...]:
+        if grad is None:
+            return (None,) * 8
+        local, weight, mean, variance = ctx.saved_tensors
+        x, scale = local.reshape(ctx.shape), (variance + ctx.eps).rsqrt()
+        direct, by_weight, by_bias = compat.batch_norm_backward(
+            grad.reshape(ctx.shape),
+            x,
+            weight,
+            mean,
+            variance,
+            mean,
+            scale,
+            False,
+            ctx.eps,
+            [True] * 3,
+        )
+        sums = ctx.comm.sum_(torch.stack((by_weight, by_bias)) * weight)
+        via_variance, via_mean = _over_groups(sums, ctx.group) / ctx.count
+        slope = -via_variance * scale.square()
+        per_channel = (-1, *[1] * (x.ndim - 2))
+        direct.addcmul_(x, slope.view(per_channel))
+        direct.sub_((via_mean * scale + slope * mean).view(per_channel))
+        return None, direct.reshape(local.shape), by_weight, by_bias, None, None, None, None
+
+
+def _over_groups(rows: Tensor, group: int) -> Tensor:
+    return rows.view(len(rows), -1, group).mean(2).repeat_interleave(group, 1)
