@@ -68,9 +68,8 @@ def main() -> None:
     cut_mb = memory_mb(deployed, image)
     if dist.get_rank() == 0:
         steps_s, whole_mb = np.array(times_s[1:]), memory_mb(alone, image)
-        print(
-            f"| cut by {deployed.info.cut} | step s | activations MiB | peak MiB |\n|---|---|---|---|"
-        )
+        print(f"| cut by {deployed.info.cut} | step s | activations MiB | peak MiB |")
+        print("|---|---|---|---|")
         labels = "one process", f"each of {dist.get_world_size()} ranks"
         for label, time_s, mb in zip(
             labels, np.median(steps_s, 0), (whole_mb, cut_mb), strict=True

@@ -14,10 +14,12 @@ _MESSAGE_ELEMENTS = 2**22
 
 @dataclass
 class WireAlone(Timed):
-    """Allreduces as much as a step has to, back to back, with no compute."""
+    """Allreduces as much as a step has to, back to back."""
 
     buffer: Tensor
     device: torch.device
+    beside: Timed | None = None
+    """Compute that runs meanwhile and waits for nothing, to show what the transport takes of it."""
 
     @classmethod
     def of(cls, module: nn.Module, batch: Batch, device: torch.device) -> "WireAlone":
@@ -36,7 +38,9 @@ class WireAlone(Timed):
         return cls(torch.zeros(int(elements), device=device), device)
 
     def step(self) -> None:
-        for work in [
-            dist.all_reduce(m, async_op=True) for m in self.buffer.split(_MESSAGE_ELEMENTS)
-        ]:
+        messages = self.buffer.split(_MESSAGE_ELEMENTS)
+        works = [dist.all_reduce(message, async_op=True) for message in messages]
+        if self.beside:
+            self.beside.step()
+        for work in works:
             work.wait()

@@ -12,6 +12,7 @@ import copy
 import gc
 import json
 import random
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from statistics import geometric_mean
@@ -27,7 +28,7 @@ from floor import WireAlone
 from harness import Timed, setting, start_job
 from workloads import CPU_DEFAULTS, GPU_DEFAULTS, WORKLOADS
 
-WIRE_ALONE = "wire alone"
+WIRE_ALONE, BESIDE = "wire alone", "compute beside the wire"
 
 
 def field(tensors: int, args: argparse.Namespace) -> dict[str, Contender]:
@@ -43,7 +44,8 @@ def field(tensors: int, args: argparse.Namespace) -> dict[str, Contender]:
 def measure(name: str, device: torch.device, args: argparse.Namespace) -> dict[str, dict[str, Any]]:
     torch.manual_seed(dist.get_rank())
     model, batch = WORKLOADS[name].model().to(device), WORKLOADS[name].batch()
-    timed: dict[str, Timed] = {WIRE_ALONE: WireAlone.of(model, batch, device)}
+    wire = WireAlone.of(model, batch, device)
+    timed: dict[str, Timed] = {WIRE_ALONE: wire}
     results: dict[str, dict[str, Any]] = {WIRE_ALONE: {"steps_s": []}}
     for label, contender in field(len(list(model.parameters())), args).items():
         timed[label] = trainer = contender.trainer(copy.deepcopy(model), batch, device)
@@ -51,6 +53,7 @@ def measure(name: str, device: torch.device, args: argparse.Namespace) -> dict[s
         results[label] = result = {"steps_s": [], "state_mb": trainer.state_bytes() / 2**20}
         if fusion := getattr(trainer.model, "fusion", None):
             result.update(predicted_s=fusion.plan.predicted_step_s, groups=len(fusion.plan.groups))
+    timed[BESIDE], results[BESIDE] = replace(wire, beside=timed[NO_COMMUNICATION]), {"steps_s": []}
     gc.collect()
     shuffler = random.Random(0)
     steps = 10 if device.type == "cuda" else 1
