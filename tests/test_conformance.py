@@ -53,7 +53,7 @@ def delayed(module):
 
 ARGUMENTS = {
     "device_ids": lambda _: {"device_ids": None if device().type == "cpu" else [device()]},
-    "output_device": lambda _: {"output_device": device()},
+    "output_device": lambda _: {"output_device": None if device().type == "cpu" else device()},
     "dim": lambda _: {"dim": 1},
     "broadcast_buffers": lambda _: {"broadcast_buffers": False},
     "forward_sync_buffers": lambda _: {"forward_sync_buffers": False},
@@ -171,24 +171,28 @@ def test_sync_batch_norm():
 
 @on_ranks(2)
 def test_compiled_backward_still_overlaps():
-    launched_before_the_end = []
+    launched = []
 
-    class Launches(torch.autograd.Function):
-        forward = staticmethod(lambda ctx, x: x.clone())
+    def note(_):
+        launched.append(model.fusion._reduction.hook._launched)
 
-        @staticmethod
-        def backward(ctx, grad):
-            launched_before_the_end.append(model.fusion._reduction.hook._launched)
-            return grad
+    def backend(graph, _):
+        def run(*inputs):
+            outputs = graph(*inputs)
+            if type(outputs[0]) is torch.Tensor:
+                outputs[0].register_hook(note)
+            return outputs
+
+        return run
 
     torch.compiler.reset()
-    module = mlp()
-    module[0].register_forward_hook(torch.compiler.disable(lambda m, x, y: Launches.apply(y)))
-    wrapper = arfuse.FusedDDP(module, config=SMALL_GROUPS, bucket_cap_mb=0.001)
-    model = torch.compile(wrapper, backend="aot_eager")
+    module = nn.Sequential(nn.Linear(WIDTH, 600), *(nn.Linear(600, 600) for _ in range(4)))
+    wrapper = arfuse.FusedDDP(module, config=SMALL_GROUPS, bucket_cap_mb=1)
+    model = torch.compile(wrapper, backend=backend)
     for _ in range(16):
+        launched.clear()
         loss_of(model(batch())).backward()
-    assert launched_before_the_end[-1] >= 2
+    assert len(launched) >= 4 and launched == sorted(set(launched)), launched
 
 
 @on_ranks(4)

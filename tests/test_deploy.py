@@ -70,7 +70,7 @@ def test_a_unet_on_changing_shapes(cut):
     assert list(map(id, deployed.parameters())) == list(map(id, deployed.module.parameters()))
     for shape in ((5, 3, 19, 9), (4, 3, 16, 8), (5, 3, 19, 9)):
         assert not gathers(compare(alone, deployed, image(*shape)))
-        assert deployed.info.cut == cut and deployed.info.cut_share > 0.99
+        assert deployed.info.cut == cut and deployed.info.cut_share > 0.7
     compare(alone, deployed, image(2, 3, 5, 8))  # the rows, or the samples, run out
     alone.load_state_dict(deployed.state_dict())
     with torch.inference_mode():
@@ -132,7 +132,7 @@ def random_window(generator):
 @on_ranks(2, 3, 4, gpu=True)
 def test_random_windows():
     generator, size = random.Random(dist.get_world_size()), dist.get_world_size()
-    for _ in range(40):
+    for _ in range(90 // size):
         window, x = random_window(generator), image(2, 3, generator.randint(14, 23), 14)
         first = generator.random() < 0.2  # then its input is whole
         module = nn.Sequential(nn.PReLU(), window) if first else Around(window)

@@ -65,7 +65,7 @@ def test_on_a_subgroup_the_other_ranks_take_no_part():
         twins = Twins(mlp(), config, process_group=inner)
         twins.train(16)
         assert set(twins.fused.fusion.plan.routes) == {"two-level"}
-    later = dist.new_group([0, 1], use_local_synchronization=True)
+    later = dist.new_group([0, 1])
     if dist.get_rank() < 2:
         dist.barrier(later)
 

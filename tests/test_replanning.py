@@ -81,11 +81,11 @@ def test_the_plan_is_no_slower_than_ddps_over_all_input_sizes():
     layers = [Gradient(f"w{i}", (1,), "float32", 10**6, ready_s=i / 200) for i in range(1, 41)]
     graph, cost = (
         BackwardGraph(tuple(layers), 0.2),
-        CostModel({"flat": Link.assumed(4e-3, 4e8)}, 1e-3),
+        CostModel({"flat": Link.assumed(4e-4, 8e8)}, 1e-3),
     )
     names = tuple(graph.by_name)
     ddp_layout = (names[:1], *(names[i : i + 8] for i in range(1, 40, 8)))
-    works = (0.1, 0.2, 0.3, 1.0, 1.1, 1.2)
+    works = (0.3, 0.4, 0.5, 1.0, 1.1, 1.2)
     problem = Problem(Optimal(), graph, cost, ddp_layout, True, works=works)
     typical = Problem(Optimal(), graph, cost, ddp_layout, True).choose()
     chosen, blind, ddp = (

@@ -14,7 +14,7 @@ from language import Language, rows_plan, run, tokens
 from machines import CUBE_MESH, MACHINES, pairs, switched
 from ranks import assert_same_on_every_rank, device, on_ranks
 from torch_arfuse.planning import BackwardGraph, CostModel, Gradient, Link, Optimal, Plan
-from torch_arfuse.runtime.groups import Communicator, Lease
+from torch_arfuse.runtime.groups import Communicator, Lease, lanes
 from torch_arfuse.runtime.peers import Peers
 from torch_arfuse.runtime.routes import Routes, route, trees
 from torch_arfuse.runtime.routes.two_level import TwoLevelRoute
@@ -83,11 +83,18 @@ def test_sums():
 
 
 @on_ranks(4, gpu=True)
-def test_two_level_on_the_backends_own_collectives():
+def test_two_level_in_cudas_launch_order_on_the_backends_own_collectives():
     def native(self, chunk):
         return len(chunk) > 0 and len(chunk) % 2 == 0 and not chunk.is_complex()
 
-    with mock.patch.object(TwoLevelRoute, "_is_native", native):
+    def at_once(lane, task):
+        value = task()
+        return lambda: value
+
+    with (
+        mock.patch.object(TwoLevelRoute, "_is_native", native),
+        mock.patch.object(lanes._ThreadLane, "submit", at_once),
+    ):
         assert_sums(pairs(4), "two-level")
 
 

@@ -63,6 +63,10 @@ class FusedDDP(InterceptedDDP):
         if fusion := self._live_fusion:
             fusion.close()
 
+    def _before_static_graph(self) -> None:
+        if (fusion := self._live_fusion) and not self.static_graph:
+            fusion.before_static_graph()
+
     def zero_grad(self, set_to_none: bool = True) -> None:
         with weights_unread():
             super().zero_grad(set_to_none)

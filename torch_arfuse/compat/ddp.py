@@ -36,6 +36,13 @@ class InterceptedDDP(DistributedDataParallel):
     def _before_new_group(self) -> None:
         """DDP is about to change its process group, and rebuild its buckets."""
 
+    def _before_static_graph(self) -> None:
+        """DDP is about to make its reducer a static one."""
+
+    def _set_static_graph(self) -> None:
+        self._before_static_graph()
+        super()._set_static_graph()
+
     @torch._disable_dynamo(recursive=False)
     def _pre_forward(self, *inputs: Any, **kwargs: Any) -> Any:
         self._before_forward()
@@ -58,7 +65,6 @@ class DdpInternals:
 
     def __init__(self, ddp: DistributedDataParallel) -> None:
         self._reference = weakref.ref(ddp)
-        self._replaced = self._was_static = False
         self.parameters: list[Tensor]
         self.sparse: list[bool]
         self.parameters, self.sparse = ddp._build_params_for_reducer()
@@ -124,8 +130,6 @@ class DdpInternals:
         """The same, for settings that users may turn on after wrapping."""
         if getattr(self.ddp, "require_manual_backward_finalization", False):
             return "require_manual_backward_finalization is on"
-        if self._replaced and self.static_graph and not self._was_static:
-            return "static_graph was turned on late"
         return ""
 
     def register(self, hook: CommHook) -> None:
@@ -152,7 +156,6 @@ class DdpInternals:
         It is never a static one.
         """
         ddp = self.ddp
-        self._replaced, self._was_static = True, self.static_graph
         with self._replacing_reducer():
             ddp.reducer = _exact_reducer(
                 self.parameters,

@@ -198,7 +198,7 @@ class _Recorder(TorchFunctionMode):
             made = _tensors_in(result)
             if made or changed:
                 name = getattr(key, "__name__", "call").strip("_").replace(".", "_")
-                node = self.graph.create_node("call_function", target, *linked, name=name)
+                node = self.graph.create_node("call_function", target, linked[0], linked[1], name)
                 traffic_bytes = sum(t.numel() * t.itemsize for t in (*given, *made))
                 node.meta.update(
                     key=key,

@@ -78,13 +78,13 @@ class Comm:
         """Both may be strided."""
         if self._communicator is None:
             return
-        # Flat, because only that can be viewed as bytes whatever the strides of its unit axes.
-        outgoing = [(rank, tensor.contiguous().view(-1)) for rank, tensor in sends]
+        outgoing = [(rank, tensor.contiguous()) for rank, tensor in sends]
         places = list(receives)
-        incoming = [(rank, place.new_empty(place.numel())) for rank, place in places]
+        incoming = [(r, p if p.is_contiguous() else p.new_empty(p.shape)) for r, p in places]
         self._communicator.exchange(outgoing, incoming, _TAG)()
-        for (_, place), (_, flat) in zip(places, incoming, strict=True):
-            place.copy_(flat.view(place.shape))
+        for (_, place), (_, arrived) in zip(places, incoming, strict=True):
+            if arrived is not place:
+                place.copy_(arrived)
 
     def sum_(self, tensor: Tensor) -> Tensor:
         if self._communicator:

@@ -92,7 +92,7 @@ class _Alias(nn.Module):
         return copy.deepcopy(self.module, memo)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        return self.module.__reduce_ex__(protocol)
+        return copy.copy, (self.module,)
 
 
 class _Shares(_Alias):

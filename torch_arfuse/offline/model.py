@@ -78,14 +78,13 @@ class Model:
 def parameters_without_memory() -> Iterator[None]:
     """Only parameters go to the meta device, so a constructor may still compute with tensors."""
 
-    def to_meta(module: nn.Module, name: str, parameter: nn.Parameter) -> nn.Parameter | None:
+    def to_meta(module: nn.Module, name: str, parameter: nn.Parameter) -> None:
         if type(parameter) is not nn.Parameter or parameter.is_meta:
-            return None
+            return
         # In place, so that a parameter which two modules are given stays one.
         meta = nn.Parameter(parameter.detach().to("meta"), parameter.requires_grad)
         vars(meta).update(vars(parameter))
         torch.utils.swap_tensors(parameter, meta)
-        return parameter
 
     with register_module_parameter_registration_hook(to_meta):
         yield

@@ -200,6 +200,11 @@ class Fusion:
                 "pass throw_on_early_termination=True, or use a plain optimizer."
             )
 
+    def before_static_graph(self) -> None:
+        if self._reduction.has_own_buckets:
+            self.close()
+            self._stand_aside("static_graph was turned on late; pass it to the constructor")
+
     def before_forward(self) -> None:
         if self._capturing:
             self._before_capture()

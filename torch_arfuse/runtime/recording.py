@@ -71,7 +71,7 @@ class Windows:
             for rank in range(self._peers.size):
                 while rank not in found:
                     key = f"{self._prefix}/{rank}"
-                    theirs = json.loads(store.get(key)) if store.check([key]) else [None]
+                    theirs: Any = json.loads(store.get(key)) if store.check([key]) else [None]
                     if theirs[0] == last_step:
                         found[rank] = [list(map(_from_json, side)) for side in theirs[1:]]
                     elif time.monotonic() > deadline_s:

@@ -67,6 +67,10 @@ class Reduction:
     def gradients_are_views(self) -> bool:
         return self._asked_for_views or self._views is not None
 
+    @property
+    def has_own_buckets(self) -> bool:
+        return self._buckets is not None
+
     def ddp_layout(self, ready: Iterable[str]) -> Layout:
         """The layout that DDP would keep. Ask after a backward, then call ``use``."""
         if self._buckets is None and not self._internals.static_graph:

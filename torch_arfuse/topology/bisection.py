@@ -26,7 +26,7 @@ def bisect(weights: Weights, nodes: Sequence[int]) -> tuple[list[int], list[int]
 
 
 def _grown(weights: Weights, seed: int) -> NDArray[np.bool_]:
-    side = np.arange(len(weights)) == seed
+    side: NDArray[np.bool_] = np.arange(len(weights)) == seed
     for _ in range(len(weights) // 2 - 1):
         side[np.where(side, -1.0, weights[side].sum(0)).argmax()] = True
     return side

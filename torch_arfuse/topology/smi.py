@@ -65,7 +65,7 @@ def _matrix(header: str, rows: list[tuple[int, str]]) -> Topology:
 
 def _gpu_count(header: str, rows: list[tuple[int, str]]) -> int:
     if names := _NAMES.findall(header):
-        return max(run.count("GPU") for run in names)
+        return max(str(run).count("GPU") for run in names)
     if len(_cells(rows[0][1])[0]) > len(rows) and not _AFTER_THE_GPUS.search(rows[-1][1]):
         raise TopologyError(
             f"with no header line, row GPU{len(rows)} may be missing or the last columns may be "

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import count
 
 import numpy as np
 
@@ -34,7 +33,7 @@ class Tree:
 def weights_of(topology: Topology) -> Weights:
     """1 + the NVLinks. Other links count for little, and for nothing if NVLink joins all."""
     size = len(topology)
-    slow = 0.0 if len(topology.islands) == 1 else 1 / size
+    slow = 0.0 if len(topology.islands) == 1 else 1 / max(1, size)
 
     def weight(a: int, b: int) -> float:
         if nvlinks := topology.nvlinks(a, b):
@@ -76,7 +75,7 @@ def _by_backtracking(weights: Weights, root: int) -> list[Edge]:
     Proving that a number of rounds is too few can take very long, so each gets a fixed number of
     tries. With a round for every node, the first try succeeds.
     """
-    size = len(weights)
+    size, tries = len(weights), 0
     neighbours = [[int(b) for b in np.argsort(-row, kind="stable") if row[b]] for row in weights]
 
     def grow(reached: list[int], turn: int, adopters: int, rounds: int) -> list[Edge] | None:
@@ -95,8 +94,8 @@ def _by_backtracking(weights: Weights, root: int) -> list[Edge]:
                 tries -= 1
         return grow(reached, turn + 1, adopters, rounds)
 
-    for rounds in count(max(1, (size - 1).bit_length())):
+    for rounds in range(max(1, (size - 1).bit_length()), size + 1):
         tries = _TRIES_PER_DEPTH
         if (edges := grow([root], 0, 1, rounds)) is not None:
-            break
-    return edges
+            return edges
+    raise AssertionError("weights_of leaves every GPU reachable")

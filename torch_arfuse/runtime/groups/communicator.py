@@ -46,12 +46,12 @@ class Communicator:
         return lambda: (work.wait(), everyone)[1]
 
     def exchange(self, sends: Messages, receives: Messages, tag: int = 0) -> Wait:
-        """One batch of point-to-point messages, with no copy.
+        """One batch of contiguous point-to-point messages, with no copy.
 
         Those between two ranks match in order, so each thread needs a tag of its own.
         """
         batch = [
-            (start, tensor.view(torch.uint8), rank)
+            (start, tensor.as_strided((tensor.numel(),), (1,)).view(torch.uint8), rank)
             for start, messages in ((self.group.recv, receives), (self.group.send, sends))
             for rank, tensor in messages
             if tensor.numel()
