@@ -124,6 +124,9 @@ class Pool:
 
 def _serve(pipe, rank, backend):
     torch.set_num_threads(1)
+    if hasattr(os, "SCHED_BATCH"):
+        # On few cores, Gloo's loop would preempt the holder of a lock, and spin for a time slice.
+        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     if backend == "nccl":
         os.environ["CUBLAS_WORKSPACE_CONFIG"] = ":4096:8"
         if torch.cuda.device_count() < 4:

@@ -179,14 +179,17 @@ def test_compiled_backward_still_overlaps():
     def backend(graph, _):
         def run(*inputs):
             outputs = graph(*inputs)
-            if type(outputs[0]) is torch.Tensor:
-                outputs[0].register_hook(note)
+            first = outputs if isinstance(outputs, torch.Tensor) else outputs[0]
+            if type(first) is torch.Tensor:
+                first.register_hook(note)
             return outputs
 
         return run
 
     torch.compiler.reset()
-    module = nn.Sequential(nn.Linear(WIDTH, 600), *(nn.Linear(600, 600) for _ in range(4)))
+    module = Branches()  # Dynamo skips torch's own modules
+    module.head = nn.Sequential(nn.Linear(WIDTH, 600), *(nn.Linear(600, 600) for _ in range(4)))
+    module.never.requires_grad_(False)
     wrapper = arfuse.FusedDDP(module, config=SMALL_GROUPS, bucket_cap_mb=1)
     model = torch.compile(wrapper, backend=backend)
     for _ in range(16):
