@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
+from torch.overrides import TorchFunctionMode
 
 from ..planning import BackwardGraph
 from ..runtime.log import one_line
@@ -70,8 +71,23 @@ class Model:
         gradients = [
             describe(name, parameter, parameter in sparse) for name, parameter in trainable
         ]
-        with _blamed("cannot trace the model"), torch.autocast("cpu", enabled=autocast):
+        with (
+            _blamed("cannot trace the model"),
+            torch.autocast("cpu", enabled=autocast),
+            _FusedAttention(),
+        ):
             return Capture(self.args, self.kwargs).graph(self.module, gradients, roofline)
+
+
+class _FusedAttention(TorchFunctionMode):
+    """With dropout the CPU spells attention out, at many times the traffic of a GPU's kernel."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = dict(kwargs or {})
+        if func is nn.functional.scaled_dot_product_attention:
+            kwargs.pop("dropout_p", None)
+            args = tuple(0.0 if index == 4 else value for index, value in enumerate(args))
+        return func(*args, **kwargs)
 
 
 @contextlib.contextmanager

@@ -11,6 +11,12 @@ from .rows import with_rows
 from .simulator import simulate
 
 
+def default_planner_s(problem: Problem, choice: Choice) -> float | None:
+    if isinstance(problem.planner, Optimal):
+        return None
+    return problem.step_s(choice) - _reachable_s(problem, choice)
+
+
 def bf16_wire_s(problem: Problem, choice: Choice) -> float | None:
     cost = problem.cost
     narrow = replace(cost, wire_dtype="bfloat16", pack_s_per_byte=2 * cost.pack_s_per_byte)
@@ -18,7 +24,7 @@ def bf16_wire_s(problem: Problem, choice: Choice) -> float | None:
         narrow.wire_bytes(g) == cost.wire_bytes(g) for g in problem.graph.gradients
     ):
         return None
-    return problem.step_s(choice) - _best_s(problem.graph, narrow, choice)
+    return _reachable_s(problem, choice) - _best_s(problem.graph, narrow, choice)
 
 
 def sharded_optimizer_s(problem: Problem, choice: Choice) -> float | None:
@@ -33,7 +39,12 @@ def sharded_optimizer_s(problem: Problem, choice: Choice) -> float | None:
         cost, links={FLAT: cost.links[FLAT].scaled(0.5)}, wire_dtype=None, forced=None
     )
     forward_s = gather_plan(weights[::-1], needed_s, graph.forward_s, gathers).predicted_step_s
-    return problem.step_s(choice) - backward_s - ((forward_s or 0.0) - graph.forward_s)
+    return _reachable_s(problem, choice) - backward_s - ((forward_s or 0.0) - graph.forward_s)
+
+
+def _reachable_s(problem: Problem, choice: Choice) -> float:
+    """So that no setting gets the credit for better grouping."""
+    return min(problem.step_s(choice), _best_s(problem.graph, problem.cost, choice))
 
 
 def _best_s(graph: BackwardGraph, cost: CostModel, choice: Choice) -> float:

@@ -19,6 +19,7 @@ class Advice:
 def advise(problem: Problem, choice: Choice) -> tuple[Advice, ...]:
     step_s, advice = problem.step_s(choice), []
     for setting, saved_s, remark in (
+        ("The default planner", what_if.default_planner_s(problem, choice), "it needs no tuning"),
         ("Config(wire_dtype=torch.bfloat16)", what_if.bf16_wire_s(problem, choice), "it is lossy"),
         (
             "ShardedOptimizer",
