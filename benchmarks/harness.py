@@ -77,10 +77,13 @@ class Trainer(Timed):
     def __post_init__(self) -> None:
         self.batch = {name: tensor.to(self.device) for name, tensor in self.batch.items()}
 
-    def step(self) -> None:
+    def backward(self) -> None:
         with torch.autocast(self.device.type, torch.bfloat16, enabled=self.device.type == "cuda"):
             loss = self.model(**self.batch)["loss"]
         loss.backward()
+
+    def step(self) -> None:
+        self.backward()
         self.optimizer.step()
         self.optimizer.zero_grad()
 

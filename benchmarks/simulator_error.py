@@ -1,9 +1,10 @@
 """Predicted against measured steps, for good and bad plans.
 
-    python benchmarks/testbed.py --rate 1gbit benchmarks/simulator_error.py --log errors.jsonl
+    python benchmarks/testbed.py --rate 1gbit benchmarks/simulator_error.py --keep errors.jsonl
 
-Each model is measured and probed once, as in any job, and every plan is predicted from that. The
-plans then run interleaved. With --log, the summary covers earlier runs too, such as other rates.
+Each model is probed and measured as in any job, and every plan is predicted from that. The plans
+run between those measured steps, so that both see the machine at one speed. With --keep, the
+summary covers earlier runs too, such as other rates.
 """
 
 import argparse
@@ -12,6 +13,7 @@ import json
 import random
 from pathlib import Path
 from statistics import median
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -41,22 +43,35 @@ def plans_of(fusion: arfuse.Fusion) -> dict[str, Plan]:
     return shared[0]
 
 
-def measure(name: str, device: torch.device, rounds: int) -> dict[str, tuple[float, float]]:
+def measure(name: str, device: torch.device) -> dict[str, tuple[float, float]]:
     torch.manual_seed(dist.get_rank())
     model, batch = WORKLOADS[name].model(), WORKLOADS[name].batch()
     planned = contenders.ours().trainer(copy.deepcopy(model), batch, device)
     planned.warm_up()
-    plans = plans_of(planned.model.fusion)  # type: ignore[arg-type]
+    fusion: Any = planned.model.fusion
+    plans = plans_of(fusion)
     trainers = {
         label: contenders.ours(plan=plan).trainer(copy.deepcopy(model), batch, device)
         for label, plan in plans.items()
     }
+    for trainer in trainers.values():
+        trainer.step()
+
+    fusion.replan()
     steps_s: dict[str, list[float]] = {label: [] for label in plans}
     shuffler = random.Random(0)
-    for _ in range(rounds + 1):
+    while not (problem := fusion._warmup.problem if fusion._warmup else fusion._problem):
         for label in shuffler.sample(list(plans), len(plans)):
             steps_s[label].append(trainers[label].time_s(10 if device.type == "cuda" else 1))
-    return {k: (plan.predicted_step_s or 0.0, median(steps_s[k][1:])) for k, plan in plans.items()}
+        fusion._observer.recorder.begin_step()  # so that the round above is in no step's time
+        for _ in range(2):
+            planned.optimizer.step()
+            planned.optimizer.zero_grad()
+            planned.backward()
+    return {
+        label: (problem.step_s(problem.choice_of(plan)), median(steps_s[label]))
+        for label, plan in plans.items()
+    }
 
 
 def main() -> None:
@@ -64,11 +79,10 @@ def main() -> None:
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     parser.add_argument("workloads", nargs="*", default=["vgg", "bert-classifier", "vit-tiny"])
-    parser.add_argument("--rounds", type=int, default=7)
-    parser.add_argument("--log", type=Path)
+    parser.add_argument("--keep", type=Path)
     args = parser.parse_args()
     device = start_job()
-    results = {name: measure(name, device, args.rounds) for name in args.workloads}
+    results = {name: measure(name, device) for name in args.workloads}
     if dist.get_rank() == 0:
         print("| workload | plan | predicted ms | measured ms | error |\n|---|---|---|---|---|")
         errors = []
@@ -78,10 +92,10 @@ def main() -> None:
                 times = f"{ours_s * 1e3:.0f} | {real_s * 1e3:.0f}"
                 print(f"| {name} | {label} | {times} | {errors[-1]:+.1%} |")
         print(setting(device))
-        if args.log:
-            with args.log.open("a") as file:
+        if args.keep:
+            with args.keep.open("a") as file:
                 print(json.dumps(errors), file=file)
-            errors = [e for line in args.log.read_text().splitlines() for e in json.loads(line)]
+            errors = [e for line in args.keep.read_text().splitlines() for e in json.loads(line)]
         sizes = list(map(abs, errors))
         print(f"{len(sizes)} plans: median error {median(sizes):.1%}, worst {max(sizes):.1%}")
     dist.destroy_process_group()
