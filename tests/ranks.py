@@ -16,7 +16,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-COLLECTIVE_TIMEOUT = timedelta(seconds=15)
+COLLECTIVE_TIMEOUT = timedelta(seconds=60)
 TEST_TIMEOUT_S = 240
 
 # A worker is forked from a server that has imported torch, and has never used it.

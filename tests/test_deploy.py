@@ -158,6 +158,10 @@ def through_a_view(x):
     return x * view.sum(1, keepdim=True)
 
 
+def on_a_copy(x):
+    return x[:, :2].contiguous().mul_(2).sum(1, keepdim=True) + x
+
+
 def assigned(x):
     x[:, :, 2] = 0
     return x.relu_()
@@ -198,6 +202,7 @@ NEVER_WRONG = [
     lambda x: x.max(2).values + x.data.sum(),
     lambda x: reverse(x) * 3,
     through_a_view,
+    on_a_copy,
     assigned,
     without_gradient,
     onto_a_whole_tensor,

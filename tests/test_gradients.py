@@ -185,7 +185,9 @@ def test_autocast_and_clipping():
             model.zero_grad()
             with torch.autocast(device().type, torch.bfloat16):
                 loss = loss_of(model(x))
-            loss.backward()
+            scaler = torch.amp.GradScaler(device().type)
+            scaler.scale(loss).backward()
+            scaler.unscale_(torch.optim.SGD(model.parameters()))
             nn.utils.clip_grad_norm_(model.parameters(), 1e-3)
         twins.assert_same_gradients()
     assert twins.fused.fusion.plan.traced

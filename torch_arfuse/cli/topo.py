@@ -3,10 +3,9 @@
 import json
 
 import click
-import pynvml
 
 from ..report import topology as topology_report
-from ..topology import Topology, TopologyError, load, nvml
+from ..topology import Topology, TopologyError, load
 from ..topology.sightings import assemble
 
 
@@ -31,6 +30,10 @@ def topo(file: str | None, as_json: bool) -> None:
 
 
 def _this_machine() -> Topology:
+    import pynvml
+
+    from ..topology import nvml
+
     try:
         return assemble(nvml.sight_visible())
     except pynvml.NVMLError as error:

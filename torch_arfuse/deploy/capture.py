@@ -44,7 +44,7 @@ class Modes:
 
 @dataclass(frozen=True)
 class Forward:
-    """A node's ``meta`` has ``val``; a call's also key, modes, mutates, whole and work."""
+    """A node's ``meta`` has ``val``; a call's also what ``_Recorder._record`` notes."""
 
     graph: fx.Graph
     fake_mode: Any
@@ -205,6 +205,8 @@ class _Recorder(TorchFunctionMode):
                     val=result,
                     modes=Modes.now(self._device_type),
                     mutates=bool(changed),
+                    copies=isinstance(result, Tensor)
+                    and compat.storage_id(result) not in map(compat.storage_id, given),
                     whole="out" in kwargs,
                     work=(self.meter.flops - flops, traffic_bytes),
                 )

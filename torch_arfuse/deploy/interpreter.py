@@ -3,15 +3,17 @@
 import contextlib
 import copy
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor, fx
 
+from ..compat import storage_id
 from .capture import DeployError, Forward, Modes
 from .comm import Comm
 from .part import Part
-from .registry import RULES, Call
+from .registry import RULES, Call, local_of
 
 
 class Interpreter:
@@ -37,7 +39,7 @@ class Interpreter:
             elif node.op == "placeholder":
                 self._values[node] = next(given)
             elif "key" in node.meta:
-                self._values[node] = self._call(node)
+                self._values[node] = self._unshared(node, self._call(node))
             else:
                 self._values[node] = self._values[node.args[0]][node.args[1]]
             for read in node.all_input_nodes:
@@ -74,6 +76,17 @@ class Interpreter:
         args, kwargs = fx.node.map_arg((node.args, node.kwargs), self._whole)
         with self._under(modes):
             return node.target(*args, **kwargs)  # type: ignore[operator]
+
+    def _unshared(self, node: fx.Node, result: Any) -> Any:
+        """A share can be contiguous where the whole is not, and then a copy becomes a view."""
+        if not node.meta["copies"]:
+            return result
+        reads = node.all_input_nodes
+        given = (*map(self._gathered.get, reads), *(local_of(self._values[n]) for n in reads))
+        own = local_of(result)
+        if storage_id(own) not in {storage_id(t) for t in given if isinstance(t, Tensor)}:
+            return result
+        return replace(result, local=own.clone()) if isinstance(result, Part) else own.clone()
 
     def _whole(self, node: fx.Node) -> Any:
         value, like = self._values[node], node.meta["val"]

@@ -7,7 +7,7 @@ from dataclasses import asdict, replace
 import torch
 import torch.distributed as dist
 
-from ..topology import Topology, nvml
+from ..topology import Topology
 from ..topology.sightings import Sighting, assemble, placed_on
 from .log import logger
 from .peers import Peers
@@ -24,6 +24,8 @@ def _sight(device: torch.device) -> Sighting:
     seen = Sighting(f"{socket.gethostname()}/{os.environ.get('GROUP_RANK', '')}")
     try:
         if uuid := _uuid_of(device):
+            from ..topology import nvml  # so that a missing binding is one more failed query
+
             seen = nvml.sight(seen.host, uuid)
     except Exception:  # the other ranks are waiting, and the host alone is a valid answer
         logger.debug("rank %d: NVML failed", dist.get_rank(), exc_info=True)
