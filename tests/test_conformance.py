@@ -79,7 +79,11 @@ RUN_AS_STOCK = ("skip_all_reduce_unused_params", "mixed_precision")
 @pytest.mark.parametrize("name", [name for name in ARGUMENTS if name in DDP_TAKES])
 @on_ranks(2, gpu=True)
 def test_every_constructor_argument(name):
+    if name == "mixed_precision" and torch.version.cuda and not torch.cuda.is_available():
+        return  # stock DDP cannot make its stream
     twins = Twins(ConvNet(), fuse=False)
+    compare = twins.assert_same_gradients
+    twins.assert_same_gradients = lambda: (dist.barrier(), compare())  # DDP's delayed allreduce
     modules = [copy.deepcopy(model.module) for model in twins]
     twins.stock = DistributedDataParallel(modules[0], **ARGUMENTS[name](modules[0]))
     twins.fused = arfuse.FusedDDP(modules[1], config=SMALL_GROUPS, **ARGUMENTS[name](modules[1]))

@@ -215,7 +215,7 @@ def test_operators(cut):
     for index, function in enumerate((*STAY_CUT, *NEVER_WRONG)):
         alone, deployed = pair_of(Around(copy.deepcopy(function)), cut)
         collectives = compare(alone, deployed, image(4, 3, 7, 5), f"case {index}")
-        assert index >= len(STAY_CUT) or not gathers(collectives), index
+        assert index >= len(STAY_CUT) or not gathers(collectives), (index, collectives)
         deployed.close()
 
 

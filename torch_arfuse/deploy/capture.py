@@ -174,6 +174,8 @@ class _Recorder(TorchFunctionMode):
             return run(*args, **kwargs)
         if kind is CheckpointFunction:
             return args[0](*args[2:])
+        if kind.__module__ == CheckpointFunction.__module__:  # it only keeps the inputs
+            return run(*args, **kwargs)
         return self._record(kind, kind.apply, run, args, kwargs)
 
     def finish(self, output: Any) -> None:
