@@ -20,8 +20,6 @@ class Transfer:
 class Timeline:
     transfers: tuple[Transfer, ...]
     step_s: float
-    compute_s: float
-    """When backward's own work ends."""
 
 
 def simulate(graph: BackwardGraph, cost: CostModel, layout: Layout) -> Timeline:
@@ -51,6 +49,5 @@ def simulate(graph: BackwardGraph, cost: CostModel, layout: Layout) -> Timeline:
         routes = cost.of(gradients[0])
         link_free_s = start_s + float(routes.transfer_s(wire_bytes))
         transfers.append(Transfer(routes.route(wire_bytes), now_s, start_s, link_free_s))
-    rest_s = graph.backward_s - done_s
-    compute_s = compute(rest_s) if rest_s > 0 else now_s
-    return Timeline(tuple(transfers), graph.outside_s + max(link_free_s, compute_s), compute_s)
+    end_s = max(link_free_s, compute(max(0.0, graph.backward_s - done_s)))
+    return Timeline(tuple(transfers), graph.outside_s + end_s)

@@ -55,7 +55,8 @@ class Schedule:
             for g, t in zip(firsts, timeline.transfers, strict=True)
         )
         end_s = timeline.step_s - graph.outside_s
-        return cls(tuple(spans), timeline.compute_s, end_s, graph.outside_s)
+        # As measured: compute ends when the last group is ready.
+        return cls(tuple(spans), timeline.transfers[-1].launch_s, end_s, graph.outside_s)
 
     @classmethod
     def typical(cls, steps: Sequence["Schedule"]) -> "Schedule":
