@@ -310,6 +310,13 @@ def test_random_models_plans_and_habits(seed):
         twins = Twins(module, config, tolerance=1e-5, find_unused_parameters=unused, **views)
     lengths = [steps, *(shared.randint(1, steps) for _ in range(3))]
     by_all, accumulates = shared.random() < 0.5, shared.random() < 0.5
+
+    def gradient_of(parameter):
+        if parameter.grad is not None:
+            return parameter.grad.to_dense().clone()
+        # A rank that has joined keeps calling a parameter used, until its reducer is replaced.
+        return torch.zeros_like(parameter) if joins and unused else None
+
     histories = []
     for model in twins:
         own = random.Random(seed * 10 + dist.get_rank())
@@ -329,10 +336,5 @@ def test_random_models_plans_and_habits(seed):
                     with model.no_sync():
                         backward()
                 backward()
-                history.append(
-                    [
-                        p.grad if p.grad is None else p.grad.to_dense().clone()
-                        for p in model.parameters()
-                    ]
-                )
+                history.append(list(map(gradient_of, model.parameters())))
     torch.testing.assert_close(*histories, rtol=1e-4, atol=1e-6)
