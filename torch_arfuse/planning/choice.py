@@ -93,7 +93,7 @@ class Problem:
         return replace(plan, baselines=baselines, measured=self.measured, notes=notes)
 
     def _graph(self, tables: Sequence[Table]) -> BackwardGraph:
-        return with_rows(self.graph, self.cost, tables) if tables else self.graph
+        return with_rows(self.graph, self.cost, tables)
 
     def _cost(self, choice: Choice) -> CostModel:
         return self.cost.flat if choice.all_flat else self.cost

@@ -67,6 +67,8 @@ def dense_part_of(table: str) -> str:
 
 def with_rows(graph: BackwardGraph, cost: CostModel, tables: Sequence[Table]) -> BackwardGraph:
     """The graph in which each table is its rows, last of all, and its dense part if it has one."""
+    if not tables:
+        return graph
     link = cost.links[FLAT]
     gradients = dict(graph.by_name)
     end_s = max(graph.backward_s, graph.gradients[-1].ready_s)
@@ -105,7 +107,7 @@ def fastest_with_rows(
         key=lambda table: (table.sent_share - 1) * graph.by_name[table.name].size_bytes,
     )
     graphs = [
-        with_rows(graph, cost, ranked[:count]) if count else graph
+        with_rows(graph, cost, ranked[:count])
         for count in range(len(ranked) + 1)
         if count <= _TRIED_ONE_BY_ONE or count.bit_count() == 1 or count == len(ranked)
     ]

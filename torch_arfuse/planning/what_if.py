@@ -48,5 +48,5 @@ def _reachable_s(problem: Problem, choice: Choice) -> float:
 
 
 def _best_s(graph: BackwardGraph, cost: CostModel, choice: Choice) -> float:
-    graph = with_rows(graph, cost, choice.by_rows) if choice.by_rows else graph
+    graph = with_rows(graph, cost, choice.by_rows)
     return simulate(graph, cost, Optimal().good_layout(graph, cost)).step_s

@@ -57,8 +57,7 @@ class Report:
 
     @property
     def slowest_rank(self) -> int | None:
-        compute_s = self.compute_s_by_rank
-        return max(compute_s, key=compute_s.__getitem__, default=None)
+        return _slowest(self.recorded)
 
     @property
     def measured(self) -> Schedule | None:
@@ -130,8 +129,11 @@ def _compute_s(recorded: Mapping[int, Sequence[Schedule]]) -> dict[int, float]:
     }
 
 
-def _on_slowest(recorded: Mapping[int, Sequence[Schedule]]) -> Schedule | None:
+def _slowest(recorded: Mapping[int, Sequence[Schedule]]) -> int | None:
     compute_s = _compute_s(recorded)
-    return (
-        Schedule.typical(recorded[max(compute_s, key=compute_s.__getitem__)]) if compute_s else None
-    )
+    return max(compute_s, key=compute_s.__getitem__, default=None)
+
+
+def _on_slowest(recorded: Mapping[int, Sequence[Schedule]]) -> Schedule | None:
+    rank = _slowest(recorded)
+    return None if rank is None else Schedule.typical(recorded[rank])

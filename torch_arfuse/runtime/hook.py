@@ -1,7 +1,7 @@
 """The comm hook: the order in which buckets are sent and collected.
 
 The hook launches on backward's stream. One callback at the end of backward, just before DDP's
-own, waits for the groups in order on the caller's stream. So we own no stream, no Python runs on
+own, waits for the groups in order on the caller's stream. So no Python runs on
 the backend's threads, and on CUDA the host never waits for backward.
 """
 
