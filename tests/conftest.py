@@ -1,6 +1,7 @@
 import pytest
 import torch
 
+import cuda_standin
 from ranks import Pool
 
 
@@ -15,3 +16,5 @@ def pools():
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA device")
+    if item.get_closest_marker("standin") and not cuda_standin.is_active():
+        pytest.skip("needs scripts/cuda-standin")
