@@ -30,9 +30,40 @@ if(OpenMP_CXX_FOUND)
 endif()
 
 if(ARFUSE_CUDA STREQUAL "AUTO")
-  check_language(CUDA)
-endif()
-if(ARFUSE_CUDA STREQUAL "ON" OR (ARFUSE_CUDA STREQUAL "AUTO" AND CMAKE_CUDA_COMPILER))
+  # CMake cannot recover from a compiler that fails, so a build of its own makes the attempt.
+  if(NOT DEFINED CMAKE_CUDA_COMPILER AND NOT DEFINED ENV{CUDACXX})
+    find_program(CMAKE_CUDA_COMPILER nvcc HINTS ENV CUDA_PATH PATH_SUFFIXES bin)
+  endif()
+  if(CMAKE_CUDA_COMPILER OR (NOT DEFINED CMAKE_CUDA_COMPILER AND DEFINED ENV{CUDACXX}))
+    set(attempt ${CMAKE_BINARY_DIR}/cuda)
+    set(settings)
+    foreach(name BUILD_TYPE MAKE_PROGRAM CXX_COMPILER
+                 CUDA_COMPILER CUDA_HOST_COMPILER CUDA_FLAGS CUDA_ARCHITECTURES)
+      if(DEFINED CMAKE_${name})
+        string(APPEND settings "set(CMAKE_${name} [[${CMAKE_${name}}]] CACHE STRING \"\" FORCE)\n")
+      endif()
+    endforeach()
+    file(WRITE ${attempt}/settings.cmake "${settings}")
+    execute_process(
+      COMMAND ${CMAKE_COMMAND} -G ${CMAKE_GENERATOR} -C settings.cmake -DARFUSE_CUDA=ON
+              ${CMAKE_SOURCE_DIR}
+      WORKING_DIRECTORY ${attempt} RESULT_VARIABLE failed OUTPUT_VARIABLE log ERROR_VARIABLE log)
+    if(NOT failed)
+      execute_process(COMMAND ${CMAKE_COMMAND} --build ${attempt} --target arfuse_cuda
+        RESULT_VARIABLE failed OUTPUT_VARIABLE log ERROR_VARIABLE log)
+    endif()
+    if(failed)
+      message(WARNING "${log}\nnvcc cannot compile the CUDA kernels: building only the CPU library")
+      # pip hides that warning, so the package repeats it when the kernels are wanted.
+      file(WRITE ${attempt}/libarfuse_cuda.log "${log}")
+      install(FILES ${attempt}/libarfuse_cuda.log DESTINATION torch_arfuse)
+    else()
+      install(PROGRAMS ${attempt}/libarfuse_cuda.so DESTINATION torch_arfuse)
+    endif()
+  else()
+    message(STATUS "There is no nvcc: torch operations will stand in for the CUDA kernels")
+  endif()
+elseif(ARFUSE_CUDA)
   if(NOT DEFINED CMAKE_CUDA_ARCHITECTURES AND NOT DEFINED ENV{CUDAARCHS})
     set(CMAKE_CUDA_ARCHITECTURES all-major)
   endif()
@@ -41,6 +72,4 @@ if(ARFUSE_CUDA STREQUAL "ON" OR (ARFUSE_CUDA STREQUAL "AUTO" AND CMAKE_CUDA_COMP
   # A private, static runtime: the toolkit need not be the one that torch was built with.
   set_target_properties(arfuse_cuda PROPERTIES CUDA_RUNTIME_LIBRARY Static)
   target_link_options(arfuse_cuda PRIVATE "LINKER:--exclude-libs,ALL")
-else()
-  message(STATUS "Not building the CUDA kernels: torch operations will stand in for them")
 endif()

@@ -62,6 +62,7 @@ int nvmlDeviceGetUUID(Handle gpu, char *out, unsigned size) {
 int nvmlDeviceGetHandleByUUID(const char *uuid, Handle *out) {
   int slice = !strncmp(uuid, "MIG-", 4);
   if (strncmp(uuid, "GPU-", 4) && !slice) return NOT_FOUND;
+  if (!strncmp(uuid, "GPU-a", 5)) { ANSWER(1 + uuid[5] - '0'); } /* the CUDA stand-in's */
   if (!slice && !strstr(uuid, "-abcd")) return NOT_FOUND;
   ANSWER(1 + atoi(uuid + 4) + slice * SLICE);
 }

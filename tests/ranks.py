@@ -1,5 +1,6 @@
 """Worker processes that the whole suite shares. Each test gets a fresh process group in them."""
 
+import contextlib
 import functools
 import gc
 import importlib
@@ -16,8 +17,11 @@ import pytest
 import torch
 import torch.distributed as dist
 
+import cuda_standin
+
 COLLECTIVE_TIMEOUT = timedelta(seconds=60)
 TEST_TIMEOUT_S = 240
+MOST_RANKS = 8
 
 # A worker is forked from a server that has imported torch, and has never used it.
 CONTEXT = multiprocessing.get_context("forkserver")
@@ -39,11 +43,12 @@ SHARED_GPU = {
 def on_ranks(*worlds, gpu=False):
     """Run the test's body on every rank, once for each world size.
 
-    With ``gpu``, it also runs on NCCL under the gpu mark; the body asks ``device()`` which it is.
+    With ``gpu``, it also runs on NCCL under the gpu mark: on the first two sizes, or on the sizes
+    given. The body asks ``device()`` which it is.
     """
     cases = [pytest.param(world, "gloo", id=f"{world}ranks") for world in worlds]
-    if gpu:
-        cases += [pytest.param(w, "nccl", id=f"{w}gpus", marks=pytest.mark.gpu) for w in worlds[:2]]
+    for world in worlds[:2] if gpu is True else gpu or ():
+        cases.append(pytest.param(world, "nccl", id=f"{world}gpus", marks=pytest.mark.gpu))
 
     def decorate(body):
         @functools.wraps(body)
@@ -57,6 +62,10 @@ def on_ranks(*worlds, gpu=False):
         return pytest.mark.parametrize(("world", "backend"), cases)(test)
 
     return decorate
+
+
+def on_gpus(*worlds):
+    return on_ranks(gpu=worlds)
 
 
 def device():
@@ -122,6 +131,15 @@ class Pool:
         pytest.fail(message, pytrace=False)
 
 
+@contextlib.contextmanager
+def _without_faults():
+    """Fails even if the test's code has caught the stand-in's error."""
+    with cuda_standin.counting() as counted:
+        yield
+    assert not counted["faults"], "the CUDA stand-in printed a fault"
+    assert not counted["nccl_unordered"], "two NCCL communicators could run at the same time"
+
+
 def _serve(pipe, rank, backend):
     torch.set_num_threads(1)
     if hasattr(os, "SCHED_BATCH"):
@@ -129,7 +147,7 @@ def _serve(pipe, rank, backend):
         os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     if backend == "nccl":
         os.environ["CUBLAS_WORKSPACE_CONFIG"] = ":4096:8"
-        if torch.cuda.device_count() < 4:
+        if torch.cuda.device_count() < MOST_RANKS:
             os.environ.update(SHARED_GPU, NCCL_HOSTID=f"rank{rank}")
         torch.cuda.set_device(rank % torch.cuda.device_count())
         torch.backends.cudnn.allow_tf32 = False
@@ -139,7 +157,8 @@ def _serve(pipe, rank, backend):
             body = getattr(importlib.import_module(module), name).__wrapped__
             dist.init_process_group(backend, store, COLLECTIVE_TIMEOUT, world, rank)
             torch.manual_seed(rank)
-            body(**kwargs)
+            with _without_faults() if cuda_standin.is_active() else contextlib.nullcontext():
+                body(**kwargs)
             torch.use_deterministic_algorithms(False)
             from_every_rank("done")
             gc.collect(1)

@@ -43,17 +43,25 @@ def islands():
     return [[0], list(range(1, dist.get_world_size()))]
 
 
+def on_one_device():
+    return {"device_ids": None if device().type == "cpu" else [device()]}
+
+
 def delayed(module):
     named = [(n, p) for n, p in module.named_parameters() if n.startswith("head")]
     return {
         "delay_all_reduce_named_params": named,
         "param_to_hook_all_reduce": module.layers[0].weight,
+        **on_one_device(),
     }
 
 
 ARGUMENTS = {
-    "device_ids": lambda _: {"device_ids": None if device().type == "cpu" else [device()]},
-    "output_device": lambda _: {"output_device": None if device().type == "cpu" else device()},
+    "device_ids": lambda _: on_one_device(),
+    "output_device": lambda _: {
+        "output_device": None if device().type == "cpu" else device(),
+        **on_one_device(),
+    },
     "dim": lambda _: {"dim": 1},
     "broadcast_buffers": lambda _: {"broadcast_buffers": False},
     "forward_sync_buffers": lambda _: {"forward_sync_buffers": False},
@@ -88,8 +96,12 @@ def test_every_constructor_argument(name):
     twins.stock = DistributedDataParallel(modules[0], **ARGUMENTS[name](modules[0]))
     twins.fused = arfuse.FusedDDP(modules[1], config=SMALL_GROUPS, **ARGUMENTS[name](modules[1]))
     assert twins.fused.fusion.active == (name not in RUN_AS_STOCK)
-    if name != "mixed_precision" or device().type == "cuda":
+    if name != "mixed_precision":
         twins.train(16)
+    elif device().type == "cuda":
+        for _ in range(3):
+            torch.cuda.synchronize()  # DDP casts the weights on a stream that waits for nothing
+            twins.step()
     torch.testing.assert_close(twins.fused.state_dict(), twins.stock.state_dict())
 
 

@@ -8,7 +8,7 @@ import torch.distributed as dist
 
 import torch_arfuse as arfuse
 from ranks import device, on_ranks, threads_and_files
-from torch_arfuse.runtime.groups import GroupManager, GroupSpec, Kind, manager
+from torch_arfuse.runtime.groups import GroupManager, GroupSpec, Kind, connect
 from twins import Twins, mlp
 
 SPECS = (GroupSpec("ends", (2, 0)), GroupSpec("all", (0, 1, 2)), GroupSpec("low", (0, 1)))
@@ -50,7 +50,7 @@ def test_look_ups_reuse_and_the_record():
 def test_a_group_keeps_its_parents_time_out_and_not_that_of_connecting():
     groups = GroupManager(dist.group.WORLD, device())
     dist.barrier()
-    with mock.patch.object(manager, "_CONNECT_TIMEOUT", timedelta(seconds=2)):
+    with mock.patch.object(connect, "_GLOO_TIMEOUT", timedelta(seconds=2)):
         groups.create([GroupSpec("own", (0, 1), Kind.SEPARATE)])
     time.sleep(2.5 * dist.get_rank())
     gathered = groups["own"].all_gather(torch.ones(1))

@@ -61,7 +61,7 @@ def python(tmp_path):
     ],
 )
 def test_install(tmp_path, python, source, missing, libraries):
-    toolchain = {"CMAKE_ARGS": f"-DCMAKE_{missing}_COMPILER=NOTFOUND"} if missing else {}
+    toolchain = {"CMAKE_ARGS": f"-DCMAKE_{missing}_COMPILER=NOTFOUND" if missing else ""}
     pip = (python, "-m", "pip")
     if source == "git":
         if not (ROOT / ".git").exists():
@@ -76,6 +76,20 @@ def test_install(tmp_path, python, source, missing, libraries):
     output = torchrun(python, "script.py", cwd=tmp_path)
     assert str(tmp_path) in output
     assert f"kernels: {'extension' if libraries else 'torch'}" in output
+
+
+@pytest.mark.skipif(not shutil.which("nvcc"), reason="needs nvcc")
+@pytest.mark.parametrize(
+    "fault", [{"CUDAARCHS": "11"}, {"CUDAFLAGS": "-Darfuse=1"}], ids=["compiler", "our source"]
+)
+def test_an_nvcc_that_fails_leaves_the_cpu_library_unless_cuda_is_required(tmp_path, python, fault):
+    install = python, "-m", "pip", "install", "--no-deps", "--ignore-installed", ROOT
+    with pytest.raises(AssertionError, match="nvcc"):
+        run(*install, cwd=tmp_path, CMAKE_ARGS="-DARFUSE_CUDA=ON", **fault)
+    run(*install, cwd=tmp_path, CMAKE_ARGS="", **fault)
+    assert [path.name for path in tmp_path.rglob("libarfuse_*.so")] == ["libarfuse_cpu.so"]
+    with pytest.raises(AssertionError, match="nvcc could not compile"):
+        run(python, "-c", "import torch_arfuse as a; a.kernels.library._load('cuda')", cwd=tmp_path)
 
 
 def test_the_example_prints_the_plan_and_both_step_times(tmp_path):

@@ -1,34 +1,61 @@
 """Whole jobs under torchrun. None calls close()."""
 
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
+import torch
 
 from torch_arfuse.planning.profile import Profile
 
 pytestmark = pytest.mark.slow
 TESTS = Path(__file__).parent
+EXAMPLES = TESTS.parent / "examples"
+ON_BOTH = pytest.mark.parametrize(
+    "gpu", [pytest.param(False, id="gloo"), pytest.param(True, id="nccl", marks=pytest.mark.gpu)]
+)
 
 
-def torchrun(ranks, *arguments):
+def torchrun(ranks, *arguments, gpu=False, status=0, timeout_s=400):
+    if gpu and torch.cuda.device_count() < ranks:
+        pytest.skip(f"needs {ranks} GPUs")
     command = [sys.executable, "-m", "torch.distributed.run", "--standalone"]
-    environment = {"PYTHONPATH": str(TESTS.parent / "examples"), "CUDA_VISIBLE_DEVICES": ""}
-    result = subprocess.run(
+    path = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), str(EXAMPLES)]))
+    environment = {"PYTHONPATH": path} | ({} if gpu else {"CUDA_VISIBLE_DEVICES": ""})
+    with subprocess.Popen(
         [*command, f"--nproc-per-node={ranks}", *arguments],
         env=os.environ | environment,
-        capture_output=True,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
         text=True,
-        timeout=400,
-    )
-    assert result.returncode == 0, result.stdout + result.stderr
-    return result.stdout
+    ) as job:
+        try:
+            output, _ = job.communicate(timeout=timeout_s)
+        finally:
+            job.terminate()  # torchrun passes this on to the ranks, which a kill would leave behind
+    assert job.returncode == status and "cuda-standin: race" not in output, output
+    return output
 
 
-def test_trainer_accelerate_and_lightning(tmp_path):
-    assert torchrun(2, TESTS / "jobs" / "three_trainers.py", tmp_path).count("agrees") == 8
+@ON_BOTH
+def test_trainer_accelerate_and_lightning(gpu, tmp_path):
+    assert torchrun(2, TESTS / "jobs" / "three_trainers.py", tmp_path, gpu=gpu).count("agrees") == 8
+
+
+@pytest.mark.gpu
+def test_the_example_has_ddps_losses_on_nccl():
+    output = torchrun(2, EXAMPLES / "train_gpt2.py", "--tiny", gpu=True)
+    stock, fused = re.findall(r"final loss (\S+)", output)
+    assert "(nccl, cuda)" in output and stock == fused
+
+
+@pytest.mark.gpu
+def test_the_job_ends_when_one_rank_raises():
+    output = torchrun(4, TESTS / "jobs" / "one_rank_raises.py", gpu=True, status=1, timeout_s=120)
+    assert "the user's own error" in output
 
 
 def test_restarts_resume_also_at_another_world_size(tmp_path):

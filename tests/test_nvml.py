@@ -1,5 +1,6 @@
 """Discovery through the real pynvml, on a C stand-in for the library."""
 
+import contextlib
 import ctypes
 import json
 import os
@@ -12,6 +13,7 @@ import pytest
 import torch.distributed as dist
 from click.testing import CliRunner
 
+import cuda_standin
 import torch_arfuse as arfuse
 from machines import CUBE_MESH, matrix, pairs, switched
 from ranks import assert_same_on_every_rank, device, on_ranks
@@ -157,6 +159,10 @@ def test_ranks_build_one_matrix(library):
 
 @pytest.mark.gpu
 @on_ranks(2, gpu=True)
-def test_the_real_library_knows_the_gpu():
-    seen = discovery._sight(device())
+def test_nvml_finds_each_ranks_gpu(library):
+    with contextlib.ExitStack() as stack:
+        if cuda_standin.is_active():  # on a GPU, this tests the real library
+            stack.enter_context(using(library))
+            stack.enter_context(mock.patch.dict(os.environ, NVML_LINKS=PAIRS))
+        seen = discovery._sight(device())
     assert bool(seen.bus) == (device().type == "cuda")

@@ -10,14 +10,13 @@ import torch
 import torch.distributed as dist
 
 import torch_arfuse as arfuse
-from language import Language, rows_plan, run, tokens
+from language import Language, message_sizes, rows_plan, run, tokens
 from machines import CUBE_MESH, MACHINES, pairs, switched
 from ranks import assert_same_on_every_rank, device, on_ranks
 from torch_arfuse.planning import BackwardGraph, CostModel, Gradient, Link, Optimal, Plan
-from torch_arfuse.runtime.groups import Communicator, Lease, lanes
+from torch_arfuse.runtime.groups import Communicator, Lease
 from torch_arfuse.runtime.peers import Peers
 from torch_arfuse.runtime.routes import Routes, route, trees
-from torch_arfuse.runtime.routes.two_level import TwoLevelRoute
 from torch_arfuse.topology import Topology
 from trainers import Trainers
 from twins import SMALL_GROUPS, MixedDtypes, TiedLanguageModel, Twins, loss_of, mlp, settle, stall
@@ -72,7 +71,7 @@ def assert_sums(topology, name):
     routes.keep(())
 
 
-@on_ranks(2, 3, 4, 5, 8, gpu=True)
+@on_ranks(2, 3, 4, 5, 8, gpu=(2, 3, 4, 5, 8))
 def test_sums():
     size = dist.get_world_size()
     assert_sums(CUBE_MESH.subset(range(8 - size, 8)), "trees")
@@ -80,22 +79,6 @@ def test_sums():
         assert_sums(pairs(size), "two-level")
     if size in (5, 8):
         assert_sums(Topology.of_hosts(islands()), "two-level")
-
-
-@on_ranks(4, gpu=True)
-def test_two_level_in_cudas_launch_order_on_the_backends_own_collectives():
-    def native(self, chunk):
-        return len(chunk) > 0 and len(chunk) % 2 == 0 and not chunk.is_complex()
-
-    def at_once(lane, task):
-        value = task()
-        return lambda: value
-
-    with (
-        mock.patch.object(TwoLevelRoute, "_is_native", native),
-        mock.patch.object(lanes._ThreadLane, "submit", at_once),
-    ):
-        assert_sums(pairs(4), "two-level")
 
 
 @ROUTES
@@ -123,9 +106,10 @@ def test_with_rows_a_narrow_wire_sparse_gradients_and_sharding(name):
             plan=replace(plan, groups=groups), topology=islands(), wire_dtype=wire_dtype
         )
         twins = Twins(module, saved, tolerance=wire_dtype and 0.05)
-        with mock.patch("torch_arfuse.runtime.routes.FlatRoute.launch", side_effect=AssertionError):
+        with message_sizes() as sent_flat:
             for _ in range(2):
                 run(twins, lambda model: loss_of(model(tokens())).backward())
+        assert max(sent_flat, default=0) <= (64 if device().type == "cuda" else 0)  # its two ends
     torch.use_deterministic_algorithms(True)
     if device().type == "cpu":
         twins = Twins(TiedLanguageModel(tied=False, sparse=True), config)
@@ -165,6 +149,7 @@ def test_torchruns_nodes_are_probed_and_unused_groups_end(faster):
         mock.patch("torch_arfuse.runtime.trial.Trial.plan_is_slower", False),
     ):
         twins = Twins(mlp())
+        assert bool(twins.fused.fusion.groups.record) == (faster != "flat"), "before any step"
         twins.train()
     fusion = twins.fused.fusion
     assert fusion.topology.hosts == ((0, 2), (1,)) and set(fusion.plan.routes) == {faster}

@@ -22,7 +22,14 @@ def check(name, stock, fused, fusion):
     print(f"rank {dist.get_rank()}: {name} agrees\n", end="", flush=True)
 
 
-class Manual(with_lightning.Counter):
+class Automatic(with_lightning.Counter):
+    def on_train_start(self):
+        # Lightning builds DDP on a side stream, and does not wait for its broadcast.
+        if self.device.type == "cuda" and type(self.trainer.strategy) is DDPStrategy:
+            torch.cuda.synchronize()
+
+
+class Manual(Automatic):
     def __init__(self):
         super().__init__()
         self.automatic_optimization = False
@@ -44,13 +51,13 @@ fused.train(resume_from_checkpoint=f"{sys.argv[1]}/fused/checkpoint-40")
 assert callback.fusion is fused.model_wrapped.fusion and callback.fusion.active
 assert os.path.exists(f"{sys.argv[1]}/fused/checkpoint-20/model.safetensors")
 
-accelerator = Accelerator(cpu=True, gradient_accumulation_steps=2)
+accelerator = Accelerator(cpu=not torch.cuda.is_available(), gradient_accumulation_steps=2)
 stock, fused = (with_accelerate.train(accelerator, fuse) for fuse in (False, True))
 check("Accelerate", stock, accelerator.unwrap_model(fused), fused.fusion)
 
-for kind, settings in ((with_lightning.Counter, {"accumulate_grad_batches": 2}), (Manual, {})):
+for kind, settings in ((Automatic, {"accumulate_grad_batches": 2}), (Manual, {})):
     modules = []
     for strategy in (DDPStrategy(), FusedDDPStrategy()):
         modules.append(kind())
-        with_lightning.fit(modules[-1], strategy, accelerator="cpu", **settings)
+        with_lightning.fit(modules[-1], strategy, **settings)
     check(f"Lightning {kind.__name__}", *modules, strategy.fusion)

@@ -15,8 +15,10 @@ from .ddp import Buckets, DdpInternals, InterceptedDDP
 from .groups import (
     AllgatherOptions,
     all_gather_single,
+    backend_name,
     coalesced,
     collectives_launched,
+    end_with,
     let_gloo_finish_before_exit,
     private_group,
     reduce_scatter_single,

@@ -13,6 +13,8 @@ from torch import Tensor
 from torch.futures import Future
 from torch.nn.parallel import DistributedDataParallel
 
+from .groups import backend_name
+
 Buckets = list[list[int]]
 """Indices into the reducer's parameters."""
 CommHook = Callable[[dist.GradBucket], Future[Tensor]]
@@ -23,6 +25,9 @@ _STEPS_THAT_DDP_TIMES = 10
 
 class InterceptedDDP(DistributedDataParallel):
     """DDP, with the points of its forward that we need under names of our own."""
+
+    _same_graph_on_every_rank = False
+    """Set by a subclass that knows that its ranks leave the same parameters unused."""
 
     def _before_forward(self) -> None:
         """DDP has not yet touched its reducer."""
@@ -102,6 +107,11 @@ class DdpInternals:
     def finds_unused(self) -> bool:
         return self.ddp.find_unused_parameters and not self.static_graph
 
+    @property
+    def ranks_may_differ(self) -> bool:
+        """Whether a parameter may get a gradient on only some ranks."""
+        return self.finds_unused and not getattr(self.ddp, "_same_graph_on_every_rank", False)
+
     def fixed_obstacle(self) -> str:
         """Why this DDP's buckets cannot be replaced; empty if they can."""
         ddp = self.ddp
@@ -137,7 +147,7 @@ class DdpInternals:
 
     def rebuilt_buckets(self) -> Buckets | None:
         """The buckets that DDP would use from the next step, if they are about to change."""
-        return _rebuild(self.ddp.reducer, self.ddp.process_group)
+        return _rebuild(self.ddp.reducer, self.ddp.process_group, self.ddp.device)
 
     def buckets_for(self, order: list[int]) -> Buckets:
         """The buckets that DDP's own reducer would end up with, given this ready order."""
@@ -244,6 +254,13 @@ class _RebuildGroup(dist.ProcessGroup):
         self.answers = answers
         self.messages: list[list[int]] = []
 
+    def borrow_backend(self, group: Any, device: torch.device) -> None:
+        """Let the reducer allocate its new buckets from the memory pool of ``group``'s backend."""
+        if device.type == "cuda" and backend_name(group, device).startswith("nccl"):
+            self.bound_device_id = group.bound_device_id  # registering passes it to the backend
+            self._set_default_backend(self.BackendType.NCCL)
+            self._register_backend(device, self.BackendType.NCCL, group._get_backend(device))
+
     def broadcast(self, tensors: list[Tensor], opts: object = None) -> dist.Work:  # type: ignore[override]
         if self.answers:
             tensors[0].copy_(torch.tensor(self.answers[len(self.messages)], device="cpu"))
@@ -254,13 +271,16 @@ class _RebuildGroup(dist.ProcessGroup):
         return work
 
 
-def _rebuild(reducer: Any, group: dist.ProcessGroup, into: Buckets | None = None) -> Buckets | None:
+def _rebuild(
+    reducer: Any, group: dist.ProcessGroup, device: torch.device, into: Buckets | None = None
+) -> Buckets | None:
     """Spend a reducer's one rebuild without communicating; None if it has none to spend."""
     answers = []
     if into:
         answers = [[*(i for bucket in into for i in bucket), len(into)], list(map(len, into))]
         reducer._push_all_rebuilt_params()
     stand_in = _RebuildGroup(answers)
+    stand_in.borrow_backend(group, device)
     reducer._update_process_group(stand_in)
     try:
         if not reducer._rebuild_buckets():
@@ -292,7 +312,7 @@ def _exact_reducer(
     # Below this key, the bucket views are not views to autograd, so `.grad.detach_()` works.
     with torch._C._AutoDispatchBelowADInplaceOrView():
         reducer = dist.Reducer(*arguments)  # type: ignore[arg-type]
-        _rebuild(reducer, group, into=buckets)
+        _rebuild(reducer, group, parameters[0].device, into=buckets)
     return reducer
 
 

@@ -1,15 +1,17 @@
 """Process groups."""
 
 import atexit
+import copy
 import functools
 import time
-from collections.abc import Sequence
+import weakref
+from collections.abc import Callable, Sequence
 from datetime import timedelta
 from typing import Any, cast
 
 import torch
 import torch.distributed as dist
-from torch._C._distributed_c10d import AllgatherOptions
+from torch._C._distributed_c10d import AllgatherOptions, _DistributedBackendOptions
 
 # torch 2.13 renamed these two.
 all_gather_single: Any = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
@@ -29,7 +31,7 @@ def let_gloo_finish_before_exit() -> None:
 
 
 def timeout_of(group: dist.ProcessGroup, device: torch.device) -> timedelta:
-    options = getattr(group._get_backend(device), "options", None)
+    options = getattr(_backend_of(group, device), "options", None)
     return getattr(options, "_timeout", dist.default_pg_timeout)
 
 
@@ -44,6 +46,12 @@ def collectives_launched(group: dist.ProcessGroup) -> int:
         return 0
 
 
+def backend_name(group: dist.ProcessGroup, device: torch.device) -> str:
+    """Return the name of the backend that carries this group's tensors on ``device``, if any."""
+    pairs = (entry.split(":") for entry in dist.get_backend_config(group).split(","))
+    return next((name for device_type, name in pairs if device_type == device.type), "")
+
+
 def private_group(
     parent: dist.ProcessGroup,
     name: str,
@@ -51,20 +59,75 @@ def private_group(
     device: torch.device,
     timeout: timedelta,
 ) -> dist.ProcessGroup:
-    """A group of some of ``parent``'s ranks that torch does not list. Only they need call."""
-    store = dist.PrefixStore(name, store_of(parent))
+    """Make a process group of some of ``parent``'s ranks. Only they need call it.
+
+    On CUDA it has the parent's backend and options, and on the CPU it is Gloo. torch does not list
+    it, because the names of later groups depend on that list, which would then differ by rank.
+    """
+    # A connection of its own: waiting for a rank that never comes would block the parent's store.
+    store = dist.PrefixStore(name, store_of(parent).clone())
     place = store, ranks.index(parent.rank()), len(ranks)
     group: Any = dist.ProcessGroup(*place)
-    backend: Any
     if device.type == "cuda":
-        options = dist.ProcessGroupNCCL.Options()
-        options._timeout = timeout
-        kind, backend = group.BackendType.NCCL, dist.ProcessGroupNCCL(*place, options)
+        group.bound_device_id = device
+        kind, backend = group.BackendType.NCCL, _nccl_like(parent, group, name, ranks)
     else:
         kind, backend = group.BackendType.GLOO, dist.ProcessGroupGloo(*place, timeout)
     group._set_default_backend(kind)
     group._register_backend(torch.device(device.type), kind, backend)
+    group._set_group_name(name)
     return cast(dist.ProcessGroup, group)
+
+
+def _nccl_like(parent: dist.ProcessGroup, group: Any, name: str, ranks: Sequence[int]) -> Any:
+    device, store = group.bound_device_id, group.get_group_store()
+    options = copy.deepcopy(_backend_of(parent, device).options)
+    options.split_from = None  # a split would take every rank of the group that it came from
+    options.group_name = name
+    options.global_ranks_in_group = [dist.get_global_rank(parent, rank) for rank in ranks]
+    plugin = dist.Backend._plugins.get(backend_name(parent, device).upper())
+    if plugin is None:  # before torch 2.14, the built-in backends are not in this table
+        return dist.ProcessGroupNCCL(store, group.rank(), group.size(), options)
+    request: Any = _DistributedBackendOptions()
+    request.store, request.process_group, request.group_id = store, group, name
+    request.group_rank, request.group_size = group.rank(), group.size()
+    request.timeout, request.global_ranks_in_group = options._timeout, options.global_ranks_in_group
+    return plugin.creator_fn(request, options)
+
+
+def _backend_of(group: dist.ProcessGroup, device: torch.device) -> Any:
+    backend = group._get_backend(device)
+    return getattr(backend, "wrapped_pg", backend)  # under TORCH_DISTRIBUTED_DEBUG=DETAIL
+
+
+_endings: weakref.WeakKeyDictionary[dist.ProcessGroup, list[Callable[[bool], None]]]
+_endings = weakref.WeakKeyDictionary()
+
+
+def end_with(group: dist.ProcessGroup, end: Callable[[bool], None]) -> None:
+    """Call ``end(abort)`` just before ``group`` is shut down or aborted, and at exit."""
+    _announce_endings()
+    _endings.setdefault(group, []).append(end)
+    weakref.finalize(group, end, True)
+
+
+@functools.cache
+def _announce_endings() -> None:
+    """Wrap the two methods through which torch ends a process group. It has no hook for them."""
+    stock_shutdown, stock_abort = dist.ProcessGroup.shutdown, dist.ProcessGroup.abort
+
+    # pybind11 goes by these functions' names to tell a subclass's override from a call to super.
+    def shutdown(self: dist.ProcessGroup) -> None:
+        for end in _endings.get(self, ()):
+            end(False)
+        stock_shutdown(self)
+
+    def abort(self: dist.ProcessGroup) -> None:
+        for end in _endings.get(self, ()):
+            end(True)
+        stock_abort(self)
+
+    dist.ProcessGroup.shutdown, dist.ProcessGroup.abort = shutdown, abort  # type: ignore[method-assign]
 
 
 def coalesced(

@@ -113,6 +113,10 @@ class _Shares(_Alias):
         return output_of(forward, tensors)
 
 
+class _SharesDDP(FusedDDP):
+    _same_graph_on_every_rank = True
+
+
 class _Exit(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, callback: Callable[[], None], *roots: Tensor) -> tuple[Tensor, ...]:
@@ -136,7 +140,7 @@ class Deployed(_Alias):
         self._programs = programs
         shares, ddp = _Shares(model, programs), None
         if any(parameter.requires_grad for parameter in model.parameters()):
-            ddp = FusedDDP(
+            ddp = _SharesDDP(
                 shares,
                 process_group=group,
                 init_sync=False,

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import torch
 from lightning.pytorch.strategies import DDPStrategy
 
 from ..config import Config
@@ -25,6 +26,9 @@ class FusedDDPStrategy(DDPStrategy):  # type: ignore[misc]
 
     def configure_ddp(self) -> None:
         super().configure_ddp()
+        if self.root_device.type == "cuda":
+            # Lightning builds DDP on a side stream, and does not wait for rank 0's weights.
+            torch.cuda.synchronize(self.root_device)
         self.fusion = attach(self.model, self._config)
 
     def __getstate__(self) -> dict[str, Any]:

@@ -78,6 +78,8 @@ def _load(kind: str) -> ctypes.CDLL:
         path = Path(folder, f"libarfuse_{kind}.so")
         if path.exists():
             return ctypes.CDLL(str(path))
+        if (log := path.with_suffix(".log")).exists():
+            raise OSError(f"nvcc could not compile the CUDA extension; its output is in {log}")
     raise OSError(f"the {kind.upper()} extension was not built")
 
 

@@ -78,6 +78,11 @@ class Link:
         times_s[unclear] = np.maximum(times_s, rival_s * (1 + margin))[unclear]
         return Link(self.sizes_bytes, tuple(np.maximum.accumulate(times_s).tolist()))
 
+    def beats(self, rival: "Link") -> bool:
+        """Whether this link is faster than ``rival`` at any size."""
+        sizes_bytes = (*self.sizes_bytes, *rival.sizes_bytes)
+        return bool(np.any(self.time_s(sizes_bytes) < rival.time_s(sizes_bytes)))
+
     def time_s(self, size_bytes: ArrayLike) -> Floats:
         return np.asarray(np.interp(np.asarray(size_bytes, dtype=np.float64), *self._points))
 

@@ -36,12 +36,19 @@ def price_routes(
     wanted = [config.route]
     if config.route in ("auto", ROWS) and not deterministic:
         wanted = [r for r in routes.promising() if profile is None or r in profile.cost.links]
-    routes.keep({*routes.open, *wanted})
+    in_use = set(routes.open)
+    routes.keep({*in_use, *wanted})
     if peers.rank == 0 and (because := routes.closed_because.get(config.route)):
         announce(logging.WARNING, ruled_out(config.route, because))
     if deterministic:
         return None
     if profile is None:
-        return probe(peers, routes.open, gradient_bytes, config.wire_dtype)
-    links = {r: profile.cost.links.get(r, profile.cost.links[FLAT]) for r in routes.open}
-    return replace(profile.cost, links=links, wire_dtype=config.wire_dtype_name)
+        cost = probe(peers, routes.open, gradient_bytes, config.wire_dtype)
+    else:
+        links = {r: profile.cost.links.get(r, profile.cost.links[FLAT]) for r in routes.open}
+        cost = replace(profile.cost, links=links, wire_dtype=config.wire_dtype_name)
+    # A NCCL communicator holds hundreds of megabytes, so a route that cannot win ends before the
+    # first forward. Those that the present plan runs on stay until the next one has settled.
+    useful = {r for r, link in cost.links.items() if link.beats(cost.links[FLAT])}
+    routes.keep({config.route, *in_use, *useful} & routes.open.keys())
+    return replace(cost, links={r: link for r, link in cost.links.items() if r in routes.open})

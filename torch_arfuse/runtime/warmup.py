@@ -101,7 +101,7 @@ class Warmup:
         if failure := self._lone_tracing_failure():
             return decider.after_failure(failure)
         communicates = first_step.backward_communicates(peers, first)
-        if communicates and self._internals.finds_unused:
+        if communicates and self._internals.ranks_may_differ:
             return decider.ddp_plan(
                 "other collectives run during backward, and with find_unused_parameters the ranks "
                 "could reach new groups at different points among them"

@@ -1,7 +1,7 @@
 """Lanes run the later stages of a route, in order, while backward goes on.
 
 On CUDA a lane is a stream, and its tasks are launched at once by the caller, so that every rank
-launches on all communicators in one order. On the CPU it is a thread: waiting blocks there, and
+launches in one order. On the CPU it is a thread: waiting blocks there, and
 Gloo's own threads finish out of order, so they must launch nothing.
 """
 
@@ -51,7 +51,7 @@ class _StreamLane:
         return wait
 
     def close(self) -> None:
-        self._stream.synchronize()
+        """Do nothing: shutting a communicator down waits for its own work."""
 
 
 class _ThreadLane:

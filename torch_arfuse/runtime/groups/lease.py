@@ -12,9 +12,12 @@ from collections.abc import Sequence
 import torch
 import torch.distributed as dist
 
+from ... import compat
 from ..peers import Peers
 from .communicator import Communicator
 from .manager import GroupManager, GroupSpec, Kind
+
+_NATIVE = {"cuda": ("nccl", "nccl2", "nccl-legacy"), "cpu": ("gloo",)}
 
 _Shared = tuple[GroupManager, Counter[str]]
 _shared: weakref.WeakKeyDictionary[dist.ProcessGroup, dict[torch.device, _Shared]]
@@ -26,18 +29,15 @@ class Lease:
         self.peers = peers
         by_device = _shared.setdefault(peers.group, {})
         if peers.device not in by_device:
-            manager = GroupManager(peers.group, peers.device)
-            by_device[peers.device] = manager, Counter()
-            if peers.device.type == "cuda":  # Gloo needs no shutdown, and no order
-                weakref.finalize(peers.group, manager.destroy)
+            by_device[peers.device] = GroupManager(peers.group, peers.device), Counter()
         self.manager, self._users = by_device[peers.device]
         self._taken: dict[str, list[str]] = {}
 
     @property
     def is_native(self) -> bool:
-        """Whether the parent has the backend that our own groups would have."""
-        wanted = "cuda:nccl" if self.peers.device.type == "cuda" else "cpu:gloo"
-        return wanted in dist.get_backend_config(self.peers.group).split(",")
+        """Whether the parent is on NCCL or Gloo, so that we can make groups like it."""
+        device = self.peers.device
+        return compat.backend_name(self.peers.group, device) in _NATIVE.get(device.type, ())
 
     def take(self, purpose: str, specs: Sequence[GroupSpec]) -> list[Communicator]:
         """Those of the groups that this rank is in. A collective the first time."""

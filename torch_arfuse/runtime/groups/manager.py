@@ -5,35 +5,29 @@ takes the whole job, and leaves the names that torch gives to later groups as th
 """
 
 import enum
-import uuid
 import weakref
 from collections.abc import Iterable
 from dataclasses import dataclass
-from datetime import timedelta
 
 import torch
 import torch.distributed as dist
 
 from ... import compat
-from ..log import one_line
 from ..peers import Peers
 from .communicator import Communicator
+from .connect import GroupError, connect
 
-_CONNECT_TIMEOUT = timedelta(seconds=30)
 _CPU = torch.device("cpu")
-
-
-class GroupError(RuntimeError):
-    """Raised on every rank."""
 
 
 class Kind(enum.Enum):
     SHARED = enum.auto()
     """If it has every rank, it is the parent itself."""
     SEPARATE = enum.auto()
-    """Its messages never queue behind the parent's."""
+    """On the CPU, its messages never queue behind the parent's. On CUDA it is ``SHARED``, because
+    two NCCL communicators must not run at the same time."""
     HOST = enum.auto()
-    """The same, on Gloo for tensors in host memory."""
+    """A Gloo group of its own, for tensors in host memory."""
 
 
 @dataclass(frozen=True)
@@ -54,6 +48,7 @@ class GroupManager:
         self._timeout = compat.timeout_of(parent, device)
         self._specs: dict[str, GroupSpec] = {}
         self._made: dict[str, Communicator] = {}
+        self._ends_with_parent = False
 
     @property
     def record(self) -> tuple[GroupSpec, ...]:
@@ -111,7 +106,8 @@ class GroupManager:
             raise ValueError(f"{spec} needs distinct ranks from 0 to {self._size - 1}")
 
     def _is_parent(self, spec: GroupSpec) -> bool:
-        return spec.kind is Kind.SHARED and spec.ranks == tuple(range(self._size))
+        shared = spec.kind is Kind.SHARED or (spec.kind is Kind.SEPARATE and self._device != _CPU)
+        return shared and spec.ranks == tuple(range(self._size))
 
     def _live_parent(self) -> dist.ProcessGroup:
         if (parent := self._parent()) is None:
@@ -119,26 +115,18 @@ class GroupManager:
         return parent
 
     def _connect(self, specs: list[GroupSpec]) -> None:
-        peers = Peers(self._live_parent(), self._device)
-        prefix = peers.broadcast(f"torch_arfuse/{uuid.uuid4().hex}")
-        own, fault = [spec for spec in specs if self._rank in spec.ranks], ""
-        for spec in own:
-            device = _CPU if spec.kind is Kind.HOST else self._device
-            try:
-                group = compat.private_group(
-                    peers.group,
-                    f"{prefix}/{spec.name}",
-                    spec.ranks,
-                    device,
-                    min(_CONNECT_TIMEOUT, self._timeout) if device == _CPU else self._timeout,
-                )
-                self._made[spec.name] = Communicator(group, device, self._timeout)
-            except Exception as error:
-                advice = "; set GLOO_SOCKET_IFNAME" if device == _CPU else ""
-                fault = f"the group {spec.name!r} could not connect{advice} ({one_line(error)})"
-                break
-        if fault := max(peers.gather(fault)):
-            raise GroupError(fault)
-        for spec in own:  # NCCL connects on first use, which must be by all members
-            if spec.kind is not Kind.HOST and self._device != _CPU:
-                self._made[spec.name].all_reduce(torch.zeros(1, device=self._device))()
+        parent = self._live_parent()
+        wanted = {s.name: (s.ranks, _CPU if s.kind is Kind.HOST else self._device) for s in specs}
+        for name, group in connect(Peers(parent, self._device), wanted, self._timeout).items():
+            self._made[name] = Communicator(group, wanted[name][1], self._timeout)
+        if self._device.type == "cuda" and not self._ends_with_parent:  # Gloo needs no shutdown
+            self._ends_with_parent = True
+            compat.end_with(parent, self._end)
+
+    def _end(self, abort: bool) -> None:
+        """End every group along with the parent. An abort waits for no other rank."""
+        if abort:
+            for made in reversed(self._made.values()):
+                made.group.abort()
+            self._made.clear()
+        self.destroy()

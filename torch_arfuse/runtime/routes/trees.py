@@ -44,11 +44,9 @@ class TreesRoute:
 
     def __init__(self, topology: Topology, lease: Lease) -> None:
         """A collective."""
-        peers = lease.peers
         # On the CPU a lane's thread sends, whose order among the model's collectives is unknown.
-        kind = Kind.SHARED if peers.device.type == "cuda" else Kind.SEPARATE
-        self._all = lease.everyone(TREES, kind)
-        self._moves = [_moves(tree, peers.rank) for tree in trees_of(topology)]
+        self._all = lease.everyone(TREES, Kind.SEPARATE)
+        self._moves = [_moves(tree, lease.peers.rank) for tree in trees_of(topology)]
 
     def launch(self, tensor: Tensor) -> Pending:
         lane = self._all.lane(0)

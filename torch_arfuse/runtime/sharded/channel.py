@@ -1,18 +1,17 @@
 """Reduce-scatter and all-gather of the shares of tensors.
 
 Gloo's own reduce-scatter is a whole allreduce, and its all-gather goes through a second buffer, so
-there each share goes straight to its rank. Gathers run on a group of their own: DDP broadcasts the
-buffers before each forward, and would otherwise wait behind every weight.
+there each share goes straight to its rank, on a process group of its own. NCCL's run on the model's
+communicator, because a second one could not safely run beside it.
 """
 
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from ... import compat, kernels
-from ..groups import Communicator, Kind, Lease
+from ..groups import Communicator, Lease
 from ..routes.route import Pending
 from . import shares
 
@@ -29,16 +28,12 @@ class Channel:
         """A collective."""
         self._peers = peers = lease.peers
         self._others = [(peers.rank + hop) % peers.size for hop in range(1, peers.size)]
-        self._host: Communicator | None = None
-        self._gather_group: Any = peers.group
-        if overlap and lease.is_native and peers.device.type == "cpu":
-            self._host = lease.host_group()
-        elif overlap and lease.is_native and peers.size > 1:
-            self._gather_group = lease.everyone("gather", Kind.SEPARATE).group
+        direct = overlap and lease.is_native and peers.device.type == "cpu"
+        self._host = lease.host_group() if direct else None
 
     def close(self) -> None:
         """Later gathers run on the model's own group."""
-        self._host, self._gather_group = None, self._peers.group
+        self._host = None
 
     def reduce_scatter(
         self, tensors: Sequence[Tensor], factor: float, wire_dtype: torch.dtype
@@ -107,7 +102,7 @@ class Channel:
             theirs = [(rank, message[rank]) for rank in self._others]
             return self._host.exchange([(rank, own) for rank in self._others], theirs, _GATHER_TAG)
         work = compat.all_gather_single(
-            message.view(-1), own, group=self._gather_group, async_op=True
+            message.view(-1), own, group=self._peers.group, async_op=True
         )
         wait: Callable[[], object] = work.wait
         return wait

@@ -3,7 +3,7 @@
 import weakref
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import cast
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -36,6 +36,7 @@ class Finder:
         self._awaiting_backward = False
         self._edges: weakref.WeakSet[_Edge] = weakref.WeakSet()
         self._base: Tensor | None = None
+        self._base_written: Any = None
         self._base_fixed = False
 
     @property
@@ -59,7 +60,7 @@ class Finder:
         """The gradient as far as it is known; None for zero."""
         if not self._base_fixed:
             self._fix_base()
-        return self._base
+        return self._base_on_this_stream()
 
     def changed(self, gradient: Tensor) -> Mask:
         """At least the rows that differ from the base. Ends the step."""
@@ -76,10 +77,24 @@ class Finder:
             self._add_to_base(compat.plain(kept))
 
     def _add_to_base(self, part: Tensor) -> None:
-        if self._base is None:  # a copy, because autograd or a hook may change theirs in place
+        if (base := self._base_on_this_stream()) is not None:
+            base.add_(part)
+        else:  # a copy, because autograd or a hook may change theirs in place
             self._base = part.clone(memory_format=torch.contiguous_format)
-        else:
-            self._base.add_(part)
+        if part.is_cuda:
+            self._base_written = torch.cuda.current_stream(part.device).record_event()
+
+    def _base_on_this_stream(self) -> Tensor | None:
+        """Return the base, safe to use and then to free on the current stream.
+
+        Backward makes it on the stream of forward, but the comm hook runs on the stream that DDP
+        was built on.
+        """
+        if self._base is not None and self._base_written is not None:
+            stream = torch.cuda.current_stream(self._base.device)
+            stream.wait_event(self._base_written)
+            self._base.record_stream(stream)
+        return self._base
 
     def _changed(self, gradient: Tensor) -> Mask:
         return kernels.changed_rows(gradient, self._base).numpy()
