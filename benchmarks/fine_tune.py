@@ -25,7 +25,9 @@ BATCH, LENGTH = 2, 64
 
 
 def losses(run: str, name: str, batches: Tensor) -> list[float]:
-    module = hf.AutoModelForCausalLM.from_pretrained(name).to(batches.device).train()
+    # On CUDA, transformers would otherwise download kernels from its hub and run them.
+    module = hf.AutoModelForCausalLM.from_pretrained(name, use_kernels=False)
+    module.to(batches.device).train()
     model: torch.nn.Module
     if run == "DDP":
         model = DistributedDataParallel(module)
