@@ -1,7 +1,5 @@
 """The flat route: one allreduce over every rank."""
 
-from typing import cast
-
 import torch.distributed as dist
 from torch import Tensor
 
@@ -12,4 +10,5 @@ class FlatRoute:
 
     def launch(self, tensor: Tensor) -> dist.Work:
         # SUM of scaled values: AVG and PREMUL_SUM would rule out NVSwitch's in-network reduction.
-        return cast(dist.Work, dist.all_reduce(tensor, group=self._group, async_op=True))
+        work: dist.Work = dist.all_reduce(tensor, group=self._group, async_op=True)
+        return work
