@@ -6,6 +6,7 @@ to its buffers, attributes and inputs, it does to the copy.
 
 import contextlib
 import copy
+import logging
 import random
 import warnings
 from collections import OrderedDict
@@ -68,7 +69,7 @@ class Capture:
                     grads = torch.autograd.grad(outputs, parameters, seeds, allow_unused=True)
             return seeds[0], grads
 
-        with _isolated(parameters[0].device), self._mode:
+        with _isolated(parameters[0].device), _without_logged_errors(), self._mode:
             joint = make_fx(step)(*parameters).graph
         graph = _backward_graph(joint, live, roofline or op_cost.roofline(device_type))
         return replace(graph, gradients=with_unused(graph.gradients, gradients))
@@ -124,6 +125,21 @@ def _isolated(device: torch.device) -> Iterator[None]:
     finally:
         random.setstate(python_state)
         np.random.set_state(numpy_state)
+
+
+@contextlib.contextmanager
+def _without_logged_errors() -> Iterator[None]:
+    """Stop fake tensors from logging the traceback of an error that they also raise."""
+
+    def is_not_an_error(record: logging.LogRecord) -> bool:
+        return record.levelno < logging.ERROR
+
+    logger = logging.getLogger(compat.FakeCopyMode.__module__)
+    logger.addFilter(is_not_an_error)
+    try:
+        yield
+    finally:
+        logger.removeFilter(is_not_an_error)
 
 
 class _Guard(compat.TorchDispatchMode):
