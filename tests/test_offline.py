@@ -1,6 +1,7 @@
 """``arfuse plan``."""
 
 import json
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -134,8 +135,9 @@ def test_seven_billion_parameters_take_no_memory():
         "main(['plan', 'test_offline:llama', '--json'], standalone_mode=False);"
         "print(open('/proc/self/status').read().split('VmHWM:')[1].split()[0])"
     )
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
     output = subprocess.check_output(
-        [sys.executable, "-c", script], cwd=Path(__file__).parent, text=True, timeout=300
+        [sys.executable, "-c", script], env=environment, text=True, timeout=300
     )
     data, peak_kb = output.splitlines()
     assert sum(group["size_bytes"] for group in json.loads(data)["groups"]) > 4 * 6.7e9
