@@ -15,6 +15,7 @@ import cuda_standin
 import torch_arfuse as arfuse
 from language import Language, rows_plan, run, tokens
 from ranks import CONTEXT, device, on_gpus
+from torch_arfuse import compat
 from trainers import Trainers
 from twins import SMALL_GROUPS, ConvNet, Twins, batch, loss_of, mlp
 
@@ -109,14 +110,26 @@ def start(rank, store):
     dist.init_process_group("nccl", store, timedelta(seconds=300), 4, rank)
 
 
-def short_of_memory(rank, store, room):
+def short_of_memory(rank, store, room, late_rank):
     start(rank, store)
+    private_group = compat.private_group
+
+    def ready_after_the_others_gave_up(parent, name, *arguments):
+        group = private_group(parent, name, *arguments)
+        if "island" in name:
+            time.sleep(1)
+        return group
+
+    if rank == late_rank:
+        compat.private_group = ready_after_the_others_gave_up
     if rank == 1:
         os.environ["CUDA_STANDIN_COMMUNICATORS"] = str(1 + room)
     twins = Twins(mlp(), two_level())
     twins.train(15)
     plan = twins.fused.fusion.plan
     assert set(plan.routes) == {"flat"} and "on rank 1" in plan.summary()
+    time.sleep(0 if late_rank is None else 2)
+    torch.cuda.synchronize()
     assert communicators() == 1
     dist.destroy_process_group()
 
@@ -139,9 +152,9 @@ def spawn(tmp_path):
 
 
 @pytest.mark.standin
-@pytest.mark.parametrize("room", [0, 1])
-def test_if_one_rank_cannot_make_a_communicator_all_go_flat(room, spawn):
-    for process in spawn(short_of_memory, room):
+@pytest.mark.parametrize(("room", "late_rank"), [(0, None), (1, None), (0, 2)])
+def test_if_one_rank_cannot_make_a_communicator_all_go_flat(room, late_rank, spawn):
+    for process in spawn(short_of_memory, room, late_rank):
         process.join(60)
         assert process.exitcode == 0
 

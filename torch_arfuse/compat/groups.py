@@ -76,6 +76,8 @@ def private_group(
     group._set_default_backend(kind)
     group._register_backend(torch.device(device.type), kind, backend)
     group._set_group_name(name)
+    if device.type == "cuda" and backend.supports_splitting:  # as torch does, given a device_id
+        backend.eager_connect_single_device(device)
     return cast(dist.ProcessGroup, group)
 
 
