@@ -31,7 +31,10 @@ def fake_tensor_mode() -> FakeTensorMode:
     from torch._functorch import config
 
     with config.patch(fake_tensor_allow_unsafe_data_ptr_access=False):
-        return FakeTensorMode(allow_non_fake_inputs=True, allow_fallback_kernels=False)
+        mode: FakeTensorMode = FakeTensorMode(
+            allow_non_fake_inputs=True, allow_fallback_kernels=False
+        )
+    return mode
 
 
 def not_compiled(function: _F) -> _F:
