@@ -12,55 +12,10 @@ from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
 import torch_arfuse as arfuse
+from deployed import CUTS, Around, compare, gathers, image, pair_of
 from ranks import assert_same_on_every_rank, device, on_ranks
 from torch_arfuse.deploy import choose, registry, rule
 from unet import UNet
-
-CUTS = pytest.mark.parametrize("cut", ["batch", "height"])
-
-
-class Around(nn.Module):
-    """``function`` between two convolutions, so that its input is cut."""
-
-    def __init__(self, function=None):
-        super().__init__()
-        self.first, self.function = nn.Conv2d(3, 4, 3, padding=1), function
-        self.gain = nn.Parameter(torch.randn(4, 1, 1))
-
-    def forward(self, x):
-        return self.function(self.first(x) * self.gain)
-
-
-def pair_of(module, cut):
-    torch.use_deterministic_algorithms(device().type == "cpu")  # no probe, and soon settled
-    deployed = arfuse.deploy(module.to(device(), torch.float64), cut)
-    return copy.deepcopy(deployed), deployed
-
-
-def image(*shape):
-    generator = torch.Generator().manual_seed(sum(shape))
-    return torch.randn(shape, generator=generator, dtype=torch.float64).to(device())
-
-
-def compare(alone, deployed, x, what=""):
-    """Returns the kinds of collective that were inserted."""
-    results = []
-    for model in (alone, deployed):
-        torch.manual_seed(0 if model is alone else dist.get_rank())
-        model.zero_grad()
-        given = x.clone().requires_grad_(x.is_floating_point())
-        output = model(given)
-        output = getattr(output, "logits", output)
-        (output * image(*output.shape)).sum().backward()
-        results.append(
-            [output, given.grad, [p.grad for p in model.parameters()], model.state_dict()]
-        )
-    torch.testing.assert_close(*results[::-1], rtol=1e-8, atol=1e-8, msg=lambda m: f"{what}: {m}")
-    return [(c.kind, c.operator) for c in deployed.info.collectives]
-
-
-def gathers(collectives):
-    return [name for kind, name in collectives if kind == "all-gather" and name != "the output"]
 
 
 @CUTS
@@ -70,7 +25,7 @@ def test_a_unet_on_changing_shapes(cut):
     assert list(map(id, deployed.parameters())) == list(map(id, deployed.module.parameters()))
     for shape in ((5, 3, 19, 9), (4, 3, 16, 8), (5, 3, 19, 9)):
         assert not gathers(compare(alone, deployed, image(*shape)))
-        assert deployed.info.cut == cut and deployed.info.cut_share > 0.7
+        assert deployed.info.cut == cut and deployed.info.cut_share > 0.99
     compare(alone, deployed, image(2, 3, 5, 8))  # the rows, or the samples, run out
     alone.load_state_dict(deployed.state_dict())
     with torch.inference_mode():
@@ -308,9 +263,6 @@ def test_errors_on_every_rank_and_a_subgroup():
     with pytest.raises(arfuse.DeployError, match=r"Rank 0: .*6, 4\].*Rank 2: .*7, 4\]"):
         deployed(image(1, 3, 6 + dist.get_rank() // 2, 4))
     compare(alone, deployed, image(1, 3, 6, 4))
-    for function in (lambda x: x if x.sum() > 0 else -x, lambda x: x * random.random()):
-        with pytest.raises(arfuse.DeployError, match="cannot trace"):
-            pair_of(Around(function), "height")[1](image(1, 3, 6, 4))
     pair = dist.new_group([1, 2])
     if dist.get_rank():
         deployed = arfuse.deploy(Around(nn.BatchNorm2d(4)).double(), "height", pair)

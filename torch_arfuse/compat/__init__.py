@@ -7,6 +7,7 @@ from .autograd import (
     has_foreign_hooks,
     hook_counter,
     in_backward,
+    is_captured,
     is_lookup,
     lookup_indices,
     will_run,
@@ -28,14 +29,18 @@ from .groups import (
 from .modules import (
     MODULE_TABLES,
     NO_BUFFER_SYNC,
-    FakeTensor,
     batch_norm_backward,
-    flatten,
-    hook_ids,
-    intercepting_autograd_functions,
     remove_reducer_hooks,
     storage_id,
-    unflatten,
+    tree_map_only,
+)
+from .subclasses import (
+    held_by_python,
+    hollow,
+    in_checkpoint,
+    saved_tensors_hook,
+    version_of,
+    without_dispatch_modes,
 )
 from .tensors import (
     MODULE_PARAMETERS,

@@ -29,6 +29,15 @@ def will_run(node: Node) -> bool:
         return False
 
 
+def is_captured(node: Node) -> bool:
+    """Whether the current backward is an ``autograd.grad`` for this accumulator's parameter."""
+    try:
+        torch._C._will_engine_execute_node(node)
+    except RuntimeError:
+        return True
+    return False
+
+
 def accumulator(parameter: Tensor) -> Node:
     """The node that writes ``parameter.grad``, even if the parameter is frozen for now."""
     trainable = parameter.requires_grad

@@ -1,7 +1,7 @@
 """Cutting one model across ranks, by batch or by image height. See docs/deploy.md."""
 
 from . import rules
-from .capture import DeployError
+from .agreement import DeployError
 from .info import DeployInfo
 from .module import Deployed, deploy
 from .part import Part

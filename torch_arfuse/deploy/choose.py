@@ -1,14 +1,19 @@
 """Pricing each cut by a dry run on fake tensors, and choosing one."""
 
+import operator
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import fx
 
 from ..planning import Link
-from ..trace.op_cost import roofline
-from .capture import Forward
 from .comm import Comm
 from .info import Collective
-from .interpreter import Interpreter
+from .part import Part
+from .recording import OUTPUT, Recording
+from .registry import Call, by_rule
 
 _GAMMA = 0.001
 """The weight of the parameters' gradients, which travel under backward."""
@@ -23,19 +28,26 @@ class Candidate:
     """Forward's compute in one process: of the operators that are cut, and of the others."""
 
     @classmethod
-    def of(cls, forward: Forward, cut: str, rank: int, ranks: int, device_type: str) -> "Candidate":
-        nodes = list(forward.graph.nodes)
-        inputs = [
-            n.meta["val"] for n in nodes if n.op == "placeholder" and "constant" not in n.meta
-        ]
-        interpreter = Interpreter(forward, cut, comm := Comm(rank, ranks, None), device_type)
-        with forward.fake_mode:
-            interpreter.run(inputs)
-        times_s = {
-            n: roofline(device_type).time_s(*n.meta["work"]) for n in nodes if "work" in n.meta
-        }
-        cut_s = sum(time_s for node, time_s in times_s.items() if node in interpreter.cut_nodes)
-        return cls(cut, tuple(comm.log), cut_s, sum(times_s.values()) - cut_s)
+    def of(cls, recording: Recording, cut: str, rank: int, ranks: int) -> "Candidate":
+        """Apply the rules to a recorded call, with nothing computed and nothing sent."""
+        comm = Comm(rank, ranks, None)
+        values: dict[fx.Node, Any] = {}
+        cut_nodes, gathered = set(), set()
+        with recording.shapes.faking(), torch.no_grad():
+            for node in recording.graph.nodes:
+                comm.operator = OUTPUT if node.op == "output" else node.name
+                if node.target is operator.getitem:
+                    if node.args[0] in cut_nodes:
+                        values[node] = values[node.args[0]][node.args[1]]  # type: ignore[index]
+                elif (result := _dry_run(node, values, cut, comm)) is not NotImplemented:
+                    values[node] = result
+                    cut_nodes.add(node)
+                else:
+                    for read in node.all_input_nodes:
+                        if isinstance(values.get(read), Part) and read not in gathered:
+                            gathered.add(read)
+                            comm.gather(values[read])
+        return cls(cut, tuple(comm.log), *recording.times_s(cut_nodes))
 
     def costs_s(self, link: Link, share: float, gradient_bytes: int | None) -> tuple[float, float]:
         """Compute and communication. ``gradient_bytes`` is None in inference.
@@ -48,6 +60,20 @@ class Candidate:
         if gradient_bytes is None:
             return compute_s, sent_s
         return 3 * compute_s, 2 * sent_s + _GAMMA * float(link.time_s(gradient_bytes))
+
+
+def _dry_run(node: fx.Node, values: dict[fx.Node, Any], cut: str, comm: Comm) -> Any:
+    if (outcome := node.meta.get("outcome")) is None:
+        return NotImplemented
+    args: Any
+    kwargs: Any
+    args, kwargs = fx.node.map_arg(
+        (node.args, node.kwargs), lambda n: values[n] if n in values else n.meta["spec"].fake()
+    )
+    if outcome.mutates and not isinstance(args[0], Part):
+        return NotImplemented
+    call = Call(node.target, args, kwargs, outcome.result, cut, comm)  # type: ignore[arg-type]
+    return by_rule(node.meta["operator"], call)
 
 
 def cheapest(costs_s: Sequence[tuple[float, float]]) -> int:

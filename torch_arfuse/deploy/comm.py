@@ -4,7 +4,8 @@ Every rank builds the same autograd nodes, whether or not it has anything to sen
 their backwards in one order.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -23,6 +24,10 @@ class Comm:
     """With no communicator this is a dry run, which only lists what would be sent."""
 
     def __init__(self, rank: int, ranks: int, communicator: Communicator | None) -> None:
+        self.before_collective: Callable[[], None] = lambda: None
+        self.before_partial_gradients: Callable[[], None] = lambda: None
+        self.busy = False
+        """Stays True if a collective fails, and then the ranks may be out of step."""
         self.rank, self.ranks = rank, ranks
         self.others = [other for other in range(ranks) if other != rank]
         self.operator = ""
@@ -40,11 +45,22 @@ class Comm:
         start, end = self.share(whole.shape[axis])
         return Part(whole.narrow(axis, start, end - start), axis, whole.shape)
 
-    def gather(self, part: Part) -> Tensor:
+    def gather(self, part: Part, stride: Sequence[int] | None = None) -> Tensor:
         self.note("all-gather", part.shape.numel() * part.local.itemsize)
         with torch.enable_grad():  # the result may be reused outside a no_grad block
-            whole: Tensor = _Gather.apply(self, part.local, part.axis, part.size)
+            whole: Tensor = _Gather.apply(self, part, part.local, stride)
         return whole
+
+    def scatter_gradient(self, grad: Tensor, axis: int) -> Tensor:
+        """Turn the gradient of a whole tensor into that of this rank's share."""
+        self.before_partial_gradients()
+        pieces = [_rows(grad, axis, rows) for rows in shares(grad.shape[axis], self.ranks)]
+        total = pieces[self.rank]
+        theirs = [(rank, grad.new_empty(total.shape)) for rank in self.others]
+        self.exchange([(rank, pieces[rank]) for rank in self.others], theirs)
+        for _, piece in theirs:
+            total = piece.add_(total)
+        return total
 
     def stack(self, local: Tensor) -> Tensor:
         """Every rank's tensor, along a new first axis."""
@@ -66,13 +82,12 @@ class Comm:
         return tuple(_Halo.apply(self, part.local, part.axis, owned, wanted, fill))
 
     def with_mean_gradient(self, whole: Tensor) -> Tensor:
-        """For an input, whose gradient the user expects to be the true one."""
+        """Return an alias for use on shares, which passes the true gradient back to ``whole``."""
         result: Tensor = _MeanGradient.apply(self, whole)
         return result
 
     def note(self, kind: str, size_bytes: int) -> None:
-        if self.dry:
-            self.log.append(Collective(kind, self.operator, size_bytes))
+        self.log.append(Collective(kind, self.operator, size_bytes))
 
     def exchange(self, sends: Messages, receives: Messages) -> None:
         """Both may be strided."""
@@ -81,15 +96,21 @@ class Comm:
         outgoing = [(rank, tensor.contiguous()) for rank, tensor in sends]
         places = list(receives)
         incoming = [(r, p if p.is_contiguous() else p.new_empty(p.shape)) for r, p in places]
-        self._communicator.exchange(outgoing, incoming, _TAG)()
+        self._run(partial(self._communicator.exchange, outgoing, incoming, _TAG))
         for (_, place), (_, arrived) in zip(places, incoming, strict=True):
             if arrived is not place:
                 place.copy_(arrived)
 
     def sum_(self, tensor: Tensor) -> Tensor:
         if self._communicator:
-            self._communicator.all_reduce(tensor)()
+            self._run(partial(self._communicator.all_reduce, tensor))
         return tensor
+
+    def _run(self, launch: Callable[[], Callable[[], object]]) -> None:
+        self.before_collective()
+        self.busy = True
+        launch()()
+        self.busy = False
 
 
 def _overlap(a: Range, b: Range) -> Range:
@@ -112,11 +133,15 @@ def _resized(tensor: Tensor, axis: int, rows: int) -> list[int]:
 
 class _Gather(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, comm: Comm, local: Tensor, axis: int, size: int) -> Tensor:
-        ctx.comm, ctx.axis = comm, axis
+    def forward(
+        ctx: Any, comm: Comm, part: Part, local: Tensor, stride: Sequence[int] | None
+    ) -> Tensor:
+        ctx.comm, ctx.axis = comm, part.axis
         ctx.set_materialize_grads(False)
-        whole = local.new_empty(_resized(local, axis, size))
-        pieces = [_rows(whole, axis, rows) for rows in shares(size, comm.ranks)]
+        whole = (
+            local.new_empty_strided(part.shape, stride) if stride else local.new_empty(part.shape)
+        )
+        pieces = [_rows(whole, part.axis, rows) for rows in shares(part.size, comm.ranks)]
         own = pieces[comm.rank].copy_(local).contiguous()
         comm.exchange([(r, own) for r in comm.others], [(r, pieces[r]) for r in comm.others])
         return whole
@@ -124,16 +149,7 @@ class _Gather(torch.autograd.Function):
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, ...]:
-        if grad is None:
-            return (None,) * 4
-        comm = ctx.comm
-        pieces = [_rows(grad, ctx.axis, rows) for rows in shares(grad.shape[ctx.axis], comm.ranks)]
-        total = pieces[comm.rank]
-        theirs = [(rank, grad.new_empty(total.shape)) for rank in comm.others]
-        comm.exchange([(rank, pieces[rank]) for rank in comm.others], theirs)
-        for _, piece in theirs:
-            total = piece.add_(total)
-        return None, total, None, None
+        return None, None, None if grad is None else ctx.comm.scatter_gradient(grad, ctx.axis), None
 
 
 class _Halo(torch.autograd.Function):
@@ -200,7 +216,7 @@ class _MeanGradient(torch.autograd.Function):
     def forward(ctx: Any, comm: Comm, whole: Tensor) -> Tensor:
         ctx.comm = comm
         ctx.set_materialize_grads(False)
-        return whole.clone()
+        return whole.detach()
 
     @staticmethod
     @once_differentiable

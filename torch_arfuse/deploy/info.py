@@ -1,4 +1,4 @@
-"""What the pass did with one shape of input."""
+"""What one call of a deployed model did."""
 
 from collections import Counter
 from dataclasses import dataclass

@@ -1,27 +1,25 @@
 """``deploy``, and the module that it returns."""
 
 import contextlib
-import copy
 import gc
 import weakref
-from collections.abc import Callable
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch import Tensor, nn
+from torch import fx, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from .. import compat
 from ..config import Config
-from ..ddp import FusedDDP, require_process_group
+from ..ddp import require_process_group
 from ..runtime import Fusion
 from ..runtime.peers import Peers
-from ..runtime.weak import weakly
-from .capture import DeployError
+from .agreement import DeployError
+from .alias import Alias
+from .checkpoints import redirect_reentrant_checkpoints
+from .deployment import Deployment
 from .info import DeployInfo
-from .interpreter import output_of
-from .programs import Programs
 from .registry import AXES
 
 _live: weakref.WeakSet["Deployed"] = weakref.WeakSet()
@@ -43,16 +41,14 @@ def deploy(
     state = [*model.parameters(), *model.buffers()]
     parent: Any = group or dist.group.WORLD
     peers = Peers(parent, state[0].device if state else _default_device(parent))
-    everyone = peers.gather([repr(cut), _obstacle(model, cut), [list(t.shape) for t in state]])
-    for rank, (their_cut, obstacle, shapes) in enumerate(everyone):
+    everyone = peers.gather([repr(cut), _obstacle(model, cut)])
+    for rank, (their_cut, obstacle) in enumerate(everyone):
         if obstacle:
             raise DeployError(obstacle)
-        if [their_cut, shapes] != everyone[0][::2]:
-            raise DeployError(f"ranks 0 and {rank} deploy different models, or by different cuts")
-    for tensor in state:
-        dist.broadcast(value := tensor.detach().contiguous(), group=parent, group_src=0)
-        tensor.detach().copy_(value)
-    return Deployed(model, Programs(model, cut, peers), parent, config)
+        if their_cut != everyone[0][0]:
+            raise DeployError(f"ranks 0 and {rank} deploy by different cuts")
+    redirect_reentrant_checkpoints()
+    return Deployed(model, cut, peers, config)
 
 
 def _default_device(group: dist.ProcessGroup) -> torch.device:
@@ -76,118 +72,50 @@ def _obstacle(model: nn.Module, cut: object) -> str:
     return ""
 
 
-class _Alias(nn.Module):
-    """Has the model's own parameters, buffers and children, under their own names."""
+class Deployed(Alias):
+    """Made by ``deploy``. Its attributes are those of ``.module``, the original model."""
 
-    module: nn.Module
+    _state: Deployment
 
-    def __init__(self, model: nn.Module) -> None:
-        super().__init__()
-        vars(self).update({table: vars(model)[table] for table in compat.MODULE_TABLES})
-        vars(self)["module"] = model
-        self.training = model.training
-
-    def __deepcopy__(self, memo: dict[int, Any]) -> nn.Module:
-        """A copy is the plain model: deploying takes all ranks, and copying may take just one."""
-        return copy.deepcopy(self.module, memo)
-
-    def __reduce_ex__(self, protocol: Any) -> Any:
-        return copy.copy, (self.module,)
-
-
-class _Shares(_Alias):
-    """What DDP wraps."""
-
-    def __init__(self, model: nn.Module, programs: Programs) -> None:
+    def __init__(self, model: nn.Module, cut: str, peers: Peers, config: Config | None) -> None:
         super().__init__(model)
-        self._programs = programs
-        self.before_backward: Callable[[list[Tensor]], None] | None = None
-
-    @compat.not_compiled
-    def forward(self, *args: Any, **kwargs: Any) -> Any:
-        forward, tensors = self._programs.run(args, kwargs)
-        if self.before_backward and (roots := [t for t in tensors if t.grad_fn]):
-            handles = [root.flatten()[:0].clone() for root in roots]
-            marked = iter(_Exit.apply(lambda call=self.before_backward: call(handles), *roots))
-            tensors = [next(marked) if tensor.grad_fn else tensor for tensor in tensors]
-        return output_of(forward, tensors)
-
-
-class _SharesDDP(FusedDDP):
-    _same_graph_on_every_rank = True
-
-
-class _Exit(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, callback: Callable[[], None], *roots: Tensor) -> tuple[Tensor, ...]:
-        ctx.callback = callback
-        ctx.set_materialize_grads(False)
-        return tuple(root.clone() for root in roots)
-
-    @staticmethod
-    def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
-        ctx.callback()
-        return None, *grads
-
-
-class Deployed(_Alias):
-    """Made by ``deploy``. ``.module`` is the original model."""
-
-    def __init__(
-        self, model: nn.Module, programs: Programs, group: dist.ProcessGroup, config: Config | None
-    ) -> None:
-        super().__init__(model)
-        self._programs = programs
-        shares, ddp = _Shares(model, programs), None
-        if any(parameter.requires_grad for parameter in model.parameters()):
-            ddp = _SharesDDP(
-                shares,
-                process_group=group,
-                init_sync=False,
-                find_unused_parameters=True,  # as one process allows
-                config=config,
-                **compat.NO_BUFFER_SYNC,
-            )
-        self._inner: tuple[_Shares, FusedDDP | None] | None = shares, ddp
-        self._reduced = {id(p) for p in model.parameters() if p.requires_grad}
-        self.fusion: Fusion | None = ddp.fusion if ddp else None
+        vars(self)["_state"] = Deployment(model, cut, peers, config)
         _live.add(self)
 
     @property
     def info(self) -> DeployInfo:
-        """Of the latest call."""
-        return self._programs.info
+        """What the latest call did."""
+        return self._state.calls.info
 
-    def forward(self, *args: Any, **kwargs: Any) -> Any:
-        if self._inner is None:
-            return self.module(*args, **kwargs)
-        shares, ddp = self._inner
-        if any(p.requires_grad and id(p) not in self._reduced for p in self.parameters()):
-            raise DeployError(
-                "a parameter became trainable after deploy: close(), and deploy again"
-            )
-        if ddp is None:
-            return shares(*args, **kwargs)
-        synchronised = ddp.require_backward_grad_sync
-        shares.before_backward = weakly(ddp.fusion.expect_backward) if synchronised else None
-        return ddp(*args, **kwargs)
+    @property
+    def graph(self) -> fx.Graph:
+        """The operators that the latest call ran on its inputs, and on what came from them."""
+        return self._state.calls.graph
 
-    def no_sync(self) -> contextlib.AbstractContextManager[None]:
-        ddp = self._inner and self._inner[1]
-        return ddp.no_sync() if ddp else contextlib.nullcontext()
+    @property
+    def fusion(self) -> Fusion | None:
+        return self._state.gradients.fusion if self._state.gradients else None
+
+    def forward(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self._state.call(args, kwargs) if self in _live else self.module(*args, **kwargs)
+
+    @contextlib.contextmanager
+    def no_sync(self) -> Iterator[None]:
+        before, self._state.syncs = self._state.syncs, False
+        try:
+            yield
+        finally:
+            self._state.syncs = before
 
     def close(self) -> None:
         """From now on run the plain model. Call it on every rank, or not at all."""
-        if self._inner and (ddp := self._inner[1]):
-            ddp.fusion.close()
-            compat.remove_reducer_hooks(ddp)
-        self._programs.close()
-        self._inner = None
-        _live.discard(self)
+        if self in _live:
+            _live.discard(self)
+            self._state.close()
 
     def train(self, mode: bool = True) -> "Deployed":
         self.module.train(mode)
-        self.training = mode
+        vars(self)["training"] = mode
         return self
 
     def state_dict(self, *args: Any, **kwargs: Any) -> Any:
@@ -195,3 +123,13 @@ class Deployed(_Alias):
 
     def load_state_dict(self, *args: Any, **kwargs: Any) -> Any:
         return self.module.load_state_dict(*args, **kwargs)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(vars(self)["module"], name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        is_ours = name in vars(self) or hasattr(type(self), name)
+        if is_ours:
+            super().__setattr__(name, value)
+        if name == "training" or not is_ours:
+            setattr(self.module, name, value)

@@ -3,6 +3,8 @@
 Gradients follow DDP's convention. The true gradient of a whole tensor is the mean of what the ranks
 hold, and that of a share is what its rank holds, over the number of ranks. So slicing needs no
 communication in backward, and the parameters' gradients come out right under DDP's average.
+Any other whole tensor that a rule reads has that mean taken at once, so that the user's hooks and
+autograd Functions see its true gradient.
 """
 
 from dataclasses import dataclass

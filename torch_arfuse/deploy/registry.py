@@ -8,8 +8,10 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, fx, nn
 
+from .agreement import DeployError
 from .comm import Comm
 from .part import Part, Value
+from .proxy import intercept
 
 _F = TypeVar("_F", bound=Callable[..., Any])
 AXES = {"batch": 0, "height": 2}
@@ -26,7 +28,6 @@ class Call:
     """What it returns on whole tensors, with shapes and no values."""
     cut: str
     comm: Comm
-    mutates: bool
 
     @property
     def parts(self) -> list[Part]:
@@ -89,10 +90,29 @@ def rule(*operators: Any, starts: bool = False) -> Callable[[_F], _F]:
 
     def register(run: _F) -> _F:
         for operator in operators:
+            if isinstance(operator, type) and operator not in RULES:
+                intercept(operator)
             RULES.setdefault(operator, []).insert(0, Rule(run, starts, inspect.signature(run)))
         return run
 
     return register
+
+
+def by_rule(operator: Any, call: Call) -> Any:
+    """Return the result of the newest rule that takes the call, or else NotImplemented."""
+    for candidate in RULES[operator]:
+        if isinstance(result := candidate(call), Part):
+            start, end = call.comm.share(result.size)
+            shape = [end - start if d == result.axis else n for d, n in enumerate(result.shape)]
+            if list(result.local.shape) != shape:
+                raise DeployError(
+                    f"the rule for {call.comm.operator} made a share of shape "
+                    f"{list(result.local.shape)} in place of {shape}"
+                )
+            return Part(result.local.to(call.result.dtype), result.axis, result.shape)
+        if result is not NotImplemented:
+            return result
+    return NotImplemented
 
 
 def spellings(names: str) -> Iterator[Any]:

@@ -89,8 +89,8 @@ def _normalise(
     exact = torch.promote_types(local.dtype, torch.float32)
     weight = local.new_ones(channels, dtype=exact) if weight is None else weight.to(exact)
     bias = local.new_zeros(channels, dtype=exact) if bias is None else bias.to(exact)
+    comm.note("statistics allreduce", 2 * channels * exact.itemsize)
     if comm.dry:
-        comm.note("statistics allreduce", 2 * channels * exact.itemsize)
         return local.clone(), bias.detach(), bias.detach()
     start, end = shares(input.size, comm.ranks)[comm.rank]
     share = (end - start) / input.size

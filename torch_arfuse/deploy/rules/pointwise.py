@@ -27,12 +27,10 @@ def pointwise(call: Call, *args: Any, **kwargs: Any) -> Any:
         return NotImplemented  # such as where(condition)
     if any(part.axis - part.ndim != back for part in call.parts):
         return NotImplemented
-    target = args[0] if call.mutates and args else None
 
     def local(value: Any) -> Any:
         if isinstance(value, Tensor) and value.ndim >= -back and value.shape[back] > 1:
-            share = call.comm.slice(value, value.ndim + back).local
-            return share.clone() if value is target else share
+            return call.comm.slice(value, value.ndim + back).local
         return value.local if isinstance(value, Part) else value
 
     return call.locally(back, local)

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ... import compat
 from ..part import Part, Range, Value, shares
 from ..registry import Call
 
@@ -47,6 +48,8 @@ def on_rows(
         return operator(input.local)
     pieces = call.comm.halo(input, wanted, fill)
     rows = torch.cat(pieces, HEIGHT)
+    if compat.saved_tensors_hook():  # such as a checkpoint's, which ours would hide
+        return operator(rows)
     # Backward joins the pieces again. Kept, the copy would double the activations.
     kept, key = [piece.detach() for piece in pieces], id(rows)
     with torch.autograd.graph.saved_tensors_hooks(

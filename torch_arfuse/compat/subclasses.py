@@ -1,0 +1,53 @@
+"""What a tensor subclass with no memory of its own needs of torch."""
+
+import sys
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+from torch.utils._python_dispatch import _disable_current_modes as without_dispatch_modes
+
+_T = TypeVar("_T", bound=Tensor)
+
+
+def hollow(kind: type[_T], like: Any, stride: Sequence[int], refusal: str) -> _T:
+    """Make a tensor with no values. Native code that asks for its address gets ``refusal``."""
+    tensor: _T = Tensor._make_wrapper_subclass(  # type: ignore[assignment]
+        kind,  # type: ignore[arg-type]
+        like.shape,
+        stride,
+        dtype=like.dtype,
+        device=like.device,
+    )
+    with torch._C.DisableTorchFunctionSubclass():
+        torch._C._set_storage_data_ptr_access_error_msg(tensor.untyped_storage()._cdata, refusal)
+    return tensor
+
+
+def held_by_python(references: Sequence[Callable[[], Tensor | None]]) -> list[bool]:
+    """Say for each weak reference whether more than autograd keeps its tensor alive."""
+    tensors = [torch.empty(0), *(reference() for reference in references)]
+    unheld, *counts = map(sys.getrefcount, tensors)
+    with torch._C.DisableTorchFunctionSubclass():
+        # While native code holds a tensor, torch itself holds one reference to its Python object.
+        return [
+            tensor is not None and count > unheld + (tensor._use_count() > 1)
+            for tensor, count in zip(tensors[1:], counts, strict=True)
+        ]
+
+
+def saved_tensors_hook() -> Callable[..., Any] | None:
+    """Return the hook that now packs the tensors that autograd saves, if there is one."""
+    hooks = torch._C._autograd._top_saved_tensors_default_hooks(True)
+    return hooks[0] if hooks else None
+
+
+def in_checkpoint() -> bool:
+    """Say whether the code runs under non-reentrant activation checkpointing."""
+    return getattr(saved_tensors_hook(), "__module__", "") == "torch.utils.checkpoint"
+
+
+def version_of(tensor: Tensor) -> int:
+    """Return the count of changes in place. A tensor from inference mode keeps none."""
+    return 0 if tensor.is_inference() else tensor._version

@@ -1,0 +1,94 @@
+"""The state behind a deployed model, from one call and one backward to the next."""
+
+import zlib
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import nn
+
+from .. import compat
+from ..config import Config
+from ..runtime.peers import Peers
+from ..runtime.weak import weakly
+from .calls import Calls
+from .gradients import Gradients
+
+_SAME_MODEL = "the ranks deploy different models, or have changed their parameters differently"
+
+
+class Deployment:
+    """Ties a model's calls to the averaging of its gradients."""
+
+    def __init__(self, model: nn.Module, cut: str, peers: Peers, config: Config | None) -> None:
+        self._model, self._peers, self._config = model, peers, config
+        self.calls = Calls(model, cut, peers)
+        self.calls.comm.before_partial_gradients = weakly(self._before_backward)
+        self.gradients: Gradients | None = None
+        self.syncs = True
+        self._parameters: list[tuple[nn.Parameter, torch.dtype]] | None = None
+        self._backward_id = -1
+        self._follow_parameters()
+
+    @compat.not_compiled
+    def call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        self._follow_parameters()
+        if self.gradients is None:
+            return self.calls.run(*args, **kwargs)
+        output = self.gradients.forward(self.syncs, args, kwargs)
+        for node in {tensor.grad_fn for tensor in compat.find_tensors(output)}:
+            if node:
+                node.register_prehook(weakly(self._before_backward))
+        return output
+
+    def close(self) -> None:
+        if self.gradients:
+            self.gradients.close()
+        self.calls.close()
+
+    def _follow_parameters(self) -> None:
+        """Take rank 0's weights, and average their gradients, at first and after any change."""
+        now, dispatcher = [(p, p.dtype) for p in self._model.parameters()], self.calls.dispatcher
+        changed = (
+            self._parameters is None
+            or [(id(p), d) for p, d in now] != [(id(p), d) for p, d in self._parameters]
+            or any(p.requires_grad and id(p) not in dispatcher.reduced for p, _ in now)
+        )
+        state = [*self._model.parameters(), *self._model.buffers()] if changed else []
+        shapes = [(tuple(tensor.shape), tensor.dtype, tensor.requires_grad) for tensor in state]
+        self.calls.agreement.restart()
+        self.calls.agreement.check({_SAME_MODEL: _summary(shapes) if changed else "no change"})
+        if not changed:
+            return
+        with torch.inference_mode(False):
+            if self.gradients:
+                self.gradients.close()
+            for tensor in state:
+                value = tensor.detach().contiguous()
+                dist.broadcast(value, group=self._peers.group, group_src=0)
+                tensor.data.copy_(value)
+            dispatcher.reduced = {id(p) for p, _ in now if p.requires_grad}
+            dispatcher.partial &= dispatcher.reduced
+            self._parameters, self.gradients = now, None
+            if dispatcher.reduced:
+                self.gradients = Gradients(
+                    self._model, self.calls.run, self._peers.group, self._config
+                )
+
+    def _before_backward(self, grads: object = None) -> None:
+        if self.gradients is None or self._backward_id == compat.backward_id():
+            return
+        self._backward_id = compat.backward_id()
+        partial = self.calls.dispatcher.partial
+        name = next((name for name, p in self.gradients.watched() if id(p) in partial), None)
+        self.calls.agreement.refuse(
+            f"a gradient hook or torch.autograd.grad would see only this rank's part of the "
+            f"gradient of {name}. Call backward(), and read or change .grad after it"
+            if name
+            else ""
+        )
+        self.gradients.expect()
+
+
+def _summary(shapes: list[Any]) -> str:
+    return f"{len(shapes)} tensors (checksum {zlib.crc32(repr(shapes).encode()):x})"

@@ -1,0 +1,245 @@
+"""Running one operator on proxies: on the shares if a rule takes it, and otherwise whole."""
+
+import contextlib
+import numbers
+import weakref
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from .. import compat
+from .agreement import Agreement, Checksum, DeployError
+from .comm import Comm
+from .part import Part
+from .proxy import Memory, Proxy, mapped, newest, proxies_in, tensors_in, whole_of
+from .recording import Recording
+from .registry import RULES, Call, by_rule, local_of
+from .shapes import Outcome, Shapes, Spec
+
+_METADATA = """
+    __len__ _base _version device dim dtype element_size get_device grad_fn is_complex
+    is_contiguous is_cpu is_cuda is_floating_point is_inference is_leaf is_meta is_mkldnn is_mps
+    is_nested is_quantized is_sparse is_sparse_csr is_xla is_xpu itemsize layout names nbytes ndim
+    ndimension nelement numel output_nr requires_grad shape size stride
+""".split()  # noqa: SIM905
+# After these, a tensor can change with no operator and no count of its versions.
+_ESCAPES = """
+    __array__ __cuda_array_interface__ __dlpack__ __set__ data_ptr numpy storage untyped_storage
+""".split()  # noqa: SIM905
+# These take only a type or a shape from their other arguments, and a device differs by rank.
+_CONVERSIONS = "cuda", "expand_as", "reshape_as", "to", "type_as", "view_as"
+
+
+class Dispatcher:
+    """Handles the proxies of one deployed model."""
+
+    def __init__(self, comm: Comm, agreement: Agreement, device_type: str) -> None:
+        self.comm, self._agreement = comm, agreement
+        self._shapes = Shapes(device_type)
+        self.reduced: set[int] = set()
+        """The ids of the parameters whose gradients are averaged after backward."""
+        self.partial: set[int] = set()
+        """Those of them that rules have used. Until then each rank has a part of the gradient."""
+        self.cut_proxies: list[weakref.ref[Proxy]] = []
+        self.constants = Checksum()
+        """Of the tensors that do not come from the inputs, such as random draws."""
+        self._recording: Recording | None = None
+        self._backward_id = -1
+
+    @property
+    def in_forward(self) -> bool:
+        return self._recording is not None and compat.backward_id() == self._backward_id
+
+    @contextlib.contextmanager
+    def forward(self) -> Iterator[Recording]:
+        self._recording, self._backward_id = Recording(self._shapes), compat.backward_id()
+        self.comm.log, self.cut_proxies, self.constants = [], [], Checksum()
+        try:
+            yield self._recording
+        finally:
+            self._recording = None
+
+    def wrap(self, tensor: Tensor, cut: str, memory: Memory | None = None) -> Tensor:
+        if isinstance(tensor, nn.Parameter | Proxy) or not _is_dense(tensor):
+            return tensor
+        return Proxy.of(tensor, Spec.of(tensor), self, cut, memory)
+
+    def run(self, operator: Any, function: Any, args: Any, kwargs: Any) -> Any:
+        proxies, name = proxies_in((args, kwargs)), _name(operator)
+        for proxy in proxies:
+            proxy.adopt()
+            proxy.memory.refresh()
+        if name in _METADATA:
+            with compat.without_subclass_hooks():
+                return function(*mapped(args, _shaped), **kwargs)
+        self._refuse_partial_gradients(operator, args, kwargs)
+        if not (self._is_cutting and (recording := self._recording if self.in_forward else True)):
+            return self._run_whole(name, function, args, kwargs)
+        outcome = None
+        if operator in RULES and all(map(_is_dense, tensors_in((args, kwargs)))):
+            outcome = self._shapes.outcome(function, args, kwargs)
+        if outcome and outcome.is_first and not outcome.mutates:
+            return args[0]
+        if recording is True:  # a checkpoint's second run, which repeats the choices of the first
+            return self._run_cut(operator, function, args, kwargs, outcome)[0]
+
+        node = recording.begin(operator, name.strip("_"), function, args, kwargs)
+        self.comm.operator = node.name
+        self._agreement.note(_described(name, args, kwargs))
+        if name not in _CONVERSIONS:
+            self._sum_up_constants(name, args, kwargs)
+        result, is_cut = self._run_cut(operator, function, args, kwargs, outcome)
+        recording.end(node, outcome, result)
+        if is_cut:
+            recording.cut_nodes.add(node)
+        return result
+
+    def run_below_autograd(self, function: Any, args: Any, kwargs: Any) -> Any:
+        """Run an operator that native code has called. Autograd records it on the proxies."""
+        with torch.overrides.enable_reentrant_dispatch(), torch.no_grad():
+            if function is torch.ops.aten.detach.default:  # as when autograd saves a tensor
+                proxy, local = args[0], args[0].held.detach()
+                held = replace(proxy.part, local=local) if proxy.part else local
+                return Proxy.of(held, Spec.of(proxy), self, proxy.cut, proxy.memory, proxy.offset)
+            return self._run_whole("", function, args, kwargs)
+
+    @property
+    def _is_cutting(self) -> bool:
+        """Anywhere else a proxy stands for its whole tensor, and results are plain tensors."""
+        return self.in_forward or (compat.in_backward() and compat.in_checkpoint())
+
+    def _run_cut(
+        self, operator: Any, function: Any, args: Any, kwargs: Any, outcome: Outcome | None
+    ) -> tuple[Any, bool]:
+        first = args[0] if args and isinstance(args[0], Proxy) and args[0].part else None
+        needs_first = outcome and outcome.is_view
+        unsafe = needs_first and (first is None or (outcome.mutates and first.memory.has_copies))  # type: ignore[union-attr]
+        if outcome and not unsafe:
+            cut = newest(proxies_in((args, kwargs))).cut
+            given = mapped((args, kwargs), self._for_rules)
+            call = Call(function, given[0], given[1], outcome.result, cut, self.comm)
+            if (result := by_rule(operator, call)) is not NotImplemented:
+                self.partial |= self.reduced.intersection(map(id, tensors_in((args, kwargs))))
+                return self._wrap_results(result, outcome, first, call), True
+        return self._run_whole(_name(operator), function, args, kwargs), False
+
+    def _for_rules(self, tensor: Tensor) -> Tensor | Part:
+        if isinstance(tensor, Proxy) and tensor.part and tensor.handler is self:
+            return tensor.part
+        tensor = whole_of(tensor)
+        if tensor.requires_grad and torch.is_grad_enabled() and id(tensor) not in self.reduced:
+            return self.comm.with_mean_gradient(tensor)
+        return tensor
+
+    def _wrap_results(self, result: Any, outcome: Outcome, first: Any, call: Call) -> Any:
+        if outcome.mutates:
+            if local_of(result) is not first.held:
+                first.held.copy_(local_of(result))
+            first.memory.relink()
+            return first
+        read = {compat.storage_id(part.local) for part in call.parts}
+
+        def wrap(value: Tensor | Part, fake: Tensor) -> Tensor:
+            if not isinstance(value, Part):
+                return self.wrap(value, call.cut)
+            # A share can be contiguous where the whole is not, or the other way round.
+            is_view, memory, offset = compat.storage_id(value.local) in read, None, 0
+            if outcome.is_view:
+                memory, offset = first.memory, first.offset + fake.storage_offset()
+                memory.has_copies |= not is_view
+            elif is_view:
+                value = replace(value, local=value.local.clone())
+            proxy = Proxy.of(value, Spec.of(fake), self, call.cut, memory, offset)
+            if self.in_forward:
+                self.cut_proxies.append(weakref.ref(proxy))
+            return proxy
+
+        if isinstance(outcome.result, Tensor):
+            return wrap(result, outcome.result)
+        return type(outcome.result)(list(map(wrap, result, outcome.result)))
+
+    def _run_whole(self, name: str, function: Any, args: Any, kwargs: Any) -> Any:
+        proxies = proxies_in((args, kwargs))
+        wholes = [proxy.whole() for proxy in proxies]
+        before = list(map(_stamp, wholes))
+        result = function(*mapped(args, whole_of), **mapped(kwargs, whole_of))
+        for proxy, whole, stamp in zip(proxies, wholes, before, strict=True):
+            if name in _ESCAPES or _stamp(whole) != stamp:
+                proxy.memory.make_whole()
+        if not self._is_cutting or (name in _CONVERSIONS and not isinstance(args[0], Proxy)):
+            given = dict(zip(map(id, wholes), proxies, strict=True))
+            return given.get(id(result), result) if not name else result
+
+        def wrap(tensor: Tensor) -> Tensor:
+            memory = None
+            for proxy, whole in zip(proxies, wholes, strict=True):
+                if tensor is whole:
+                    return proxy
+                if _is_dense(tensor) and compat.storage_id(tensor) == compat.storage_id(whole):
+                    memory = proxy.memory
+            return self.wrap(tensor, newest(proxies).cut, memory)
+
+        return result if name.startswith(("__reduce", "tolist")) else mapped(result, wrap)
+
+    def _sum_up_constants(self, name: str, args: Any, kwargs: Any) -> None:
+        # What an operator only writes to may be uninitialised.
+        written = args[1:] if name in ("__setitem__", "copy_") else args
+        with compat.without_dispatch_modes():
+            for tensor in tensors_in((written, {**kwargs, "out": None})):
+                if not isinstance(tensor, Proxy | nn.Parameter):
+                    self.constants.add(tensor)
+            if generator := kwargs.get("generator"):
+                self.constants.add(generator.get_state())
+
+    def _refuse_partial_gradients(self, operator: Any, args: Any, kwargs: Any) -> None:
+        if operator in (Tensor.backward, torch.autograd.backward) and self.in_forward:
+            raise DeployError("forward runs a backward, whose gradients would not be averaged")
+        if operator in (Tensor.register_hook, Tensor.retain_grad):
+            seen = args[:1]
+        elif operator in (torch.autograd.grad, torch.autograd.backward, Tensor.backward):
+            seen = tensors_in(args[1] if operator is torch.autograd.grad else kwargs.get("inputs"))
+        else:
+            return
+        if any(isinstance(tensor, Proxy) and tensor.part for tensor in seen):
+            raise DeployError(
+                f"{_name(operator)} would see only a part of the gradient of a cut tensor. "
+                "Use it on an input or an output of the model."
+            )
+
+
+def _name(operator: Any) -> str:
+    name: str = getattr(operator, "__name__", "call").replace(".", "_")
+    return getattr(operator.__self__, "__name__", "get") if name == "__get__" else name
+
+
+def _is_dense(tensor: Tensor) -> bool:
+    return isinstance(tensor, Proxy) or (tensor.layout == torch.strided and not tensor.is_nested)
+
+
+def _shaped(tensor: Tensor) -> Tensor:
+    """Return the tensor that has the right shape and ``grad_fn``, with nothing gathered."""
+    is_own = isinstance(tensor, Proxy) and (tensor.part or tensor.has_own_history)
+    return tensor if is_own else whole_of(tensor)
+
+
+def _stamp(tensor: Tensor) -> tuple[int, bool]:
+    return compat.version_of(tensor), tensor.requires_grad
+
+
+def _described(name: str, args: Any, kwargs: Any) -> str:
+    """Say what must be the same on every rank: the operator, its shapes and its numbers."""
+
+    def shown(value: Any) -> str:
+        if isinstance(value, Tensor):
+            return f"tensor{list(Spec.of(value).shape)}"
+        if isinstance(value, slice):
+            value = value.start, value.stop, value.step
+        if isinstance(value, list | tuple):
+            return f"({', '.join(map(shown, value))})"
+        return str(value) if isinstance(value, numbers.Number | str) else "_"
+
+    keywords = [value for key, value in kwargs.items() if key != "device"]
+    return name + shown(args[:1] if name in _CONVERSIONS else (*args, *keywords))
