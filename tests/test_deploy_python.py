@@ -185,6 +185,11 @@ def into_empty_memory(x):
     return joined.sum(0) * x
 
 
+def as_native_code(x):
+    with torch._C.DisableTorchFunctionSubclass():
+        return (x.sin() * x.cumsum(2)).mul_(2)
+
+
 def with_a_module_hook():
     layer = nn.Tanh()
     layer.register_full_backward_hook(lambda _, grads, __: (grads[0].clamp(-0.1, 0.1),))
@@ -202,7 +207,7 @@ def test_code_that_no_rule_sees(cut):
         lambda x: functional.dropout(x, 0.5, inplace=True) + x,
         lambda x: x[x > 0].sum() * x + torch.from_numpy(x.detach().cpu().numpy()).to(x),
         lambda x: x.unsqueeze_(0)[0] + x.mT.sum(),
-        torch.jit.trace(lambda x: x.sin() * x.cumsum(2), image(*SHAPE), check_trace=False),
+        as_native_code,
         with_a_module_hook(),
         hooked,
         after_a_gather,
@@ -216,6 +221,46 @@ def test_code_that_no_rule_sees(cut):
         nodes = [node for node in deployed.graph.nodes if node.target is functional.conv2d]
         assert len(nodes) == 2, f"case {index} ends the cut"
         deployed.close()
+
+
+VIEWS_AND_COPIES = [
+    lambda t: t[:, :2],
+    lambda t: t[:, :, 1:],
+    lambda t: t[-1:],
+    lambda t: t.transpose(1, 3),
+    lambda t: t.transpose(0, 2),
+    lambda t: t.contiguous(),
+    lambda t: t.flatten(2)[..., None],
+    lambda t: t.reshape(t.shape[0], 1, t.shape[2], -1),
+    lambda t: t.clone(),
+    lambda t: t + 1,
+    lambda t: t.flip(2),
+    lambda t: t.mul_(1.5),
+    lambda t: t.add_(t.sum() / 100),
+    lambda t: t.cumsum_(0),
+    lambda t: t.add_(t.detach().amax()),
+]
+
+
+def random_program(seed):
+    def run(x):
+        draws, tensors = random.Random(seed), [x]
+        for _ in range(8):
+            tensors.append(draws.choice(VIEWS_AND_COPIES)(draws.choice(tensors[-3:])))
+            if not tensors[-1].numel():
+                tensors.pop()
+        return torch.cat([tensor.sin().flatten() for tensor in tensors])
+
+    return run
+
+
+@CUTS
+@on_ranks(2)
+def test_random_views_and_changes_in_place(cut):
+    alone, deployed = pair_of(Around(), cut)
+    for seed in range(60):
+        alone.function = deployed.function = random_program(seed)
+        compare(alone, deployed, image(*SHAPE), f"seed {seed}")
 
 
 class Cube(torch.autograd.Function):

@@ -27,7 +27,7 @@ def hollow(kind: type[_T], like: Any, stride: Sequence[int], refusal: str) -> _T
 
 def held_by_python(references: Sequence[Callable[[], Tensor | None]]) -> list[bool]:
     """Say for each weak reference whether more than autograd keeps its tensor alive."""
-    tensors = [torch.empty(0), *(reference() for reference in references)]
+    tensors: list[Any] = [torch.empty(0), *(reference() for reference in references)]
     unheld, *counts = map(sys.getrefcount, tensors)
     with torch._C.DisableTorchFunctionSubclass():
         # While native code holds a tensor, torch itself holds one reference to its Python object.

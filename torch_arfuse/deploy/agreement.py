@@ -72,6 +72,7 @@ class Agreement:
             self._broken = False
             return ""
         everyone = self._peers.gather(facts)
+        self._operators, self._count, self._latest = hashlib.sha256(), 0, "none"
         for rule in dict.fromkeys(rule for theirs in everyone for rule in theirs):
             first, *others = (theirs.get(rule) or "nothing" for theirs in everyone)
             for rank, other in enumerate(others, start=1):

@@ -76,14 +76,15 @@ class Dispatcher:
             with compat.without_subclass_hooks():
                 return function(*mapped(args, _shaped), **kwargs)
         self._refuse_partial_gradients(operator, args, kwargs)
-        if not (self._is_cutting and (recording := self._recording if self.in_forward else True)):
+        if not self._is_cutting:
             return self._run_whole(name, function, args, kwargs)
         outcome = None
         if operator in RULES and all(map(_is_dense, tensors_in((args, kwargs)))):
             outcome = self._shapes.outcome(function, args, kwargs)
         if outcome and outcome.is_first and not outcome.mutates:
             return args[0]
-        if recording is True:  # a checkpoint's second run, which repeats the choices of the first
+        recording = self._recording
+        if not (recording and self.in_forward):  # a checkpoint repeats its first run's choices
             return self._run_cut(operator, function, args, kwargs, outcome)[0]
 
         node = recording.begin(operator, name.strip("_"), function, args, kwargs)
@@ -115,9 +116,9 @@ class Dispatcher:
         self, operator: Any, function: Any, args: Any, kwargs: Any, outcome: Outcome | None
     ) -> tuple[Any, bool]:
         first = args[0] if args and isinstance(args[0], Proxy) and args[0].part else None
-        needs_first = outcome and outcome.is_view
-        unsafe = needs_first and (first is None or (outcome.mutates and first.memory.has_copies))  # type: ignore[union-attr]
-        if outcome and not unsafe:
+        if outcome and outcome.is_view and (first is None or (outcome.mutates and first.memory.has_copies)):
+            outcome = None
+        if outcome:
             cut = newest(proxies_in((args, kwargs))).cut
             given = mapped((args, kwargs), self._for_rules)
             call = Call(function, given[0], given[1], outcome.result, cut, self.comm)
