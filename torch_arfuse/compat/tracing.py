@@ -52,8 +52,13 @@ def compiled_code_runs_eagerly() -> Iterator[None]:
 
 
 def uncompiled(module: torch.nn.Module) -> torch.nn.Module:
-    """The module inside ``torch.compile(module)``; any other module as it is."""
-    return getattr(module, "_orig_mod", module)
+    """Return the module that ``torch.compile(module)`` calls, and any other module as it is.
+
+    Accelerate's regional compilation sets ``_orig_mod`` too, but on a copy that never calls it.
+    """
+    while (inner := getattr(module, "_modules", {}).get("_orig_mod")) is not None:
+        module = inner
+    return module
 
 
 def anything_was_compiled() -> bool:

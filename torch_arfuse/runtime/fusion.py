@@ -221,8 +221,8 @@ class Fusion:
             self._internals.resume_step(self._accumulating, awaiting_backward)
 
     def before_module(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        if self._warmup and torch.is_grad_enabled():
-            self._warmup.take_inputs(args, kwargs)
+        if self._warmup and self._warmup.tracer and torch.is_grad_enabled():
+            self._warmup.tracer.before_forward(args, kwargs)
         if (recorder := self._reduction.recorder) and torch.is_grad_enabled():
             recorder.mark_forward_start((args, kwargs))
 
@@ -233,9 +233,9 @@ class Fusion:
             return
         self._awaiting_backward |= self._synchronising
         self._accumulating |= not self._synchronising
-        if self._warmup:
+        if self._warmup and self._warmup.tracer:
             with label("trace"):
-                self._warmup.trace()
+                self._warmup.tracer.after_forward(output)
         if self._awaiting_backward:
             self._reduction.tables.after_forward(output)
         if recorder := self._reduction.recorder:
@@ -330,6 +330,7 @@ class Fusion:
     def _end_warmup(self) -> None:
         if warmup := self._warmup:
             self._problem, self.trial = warmup.problem, warmup.trial
+            warmup.close()
         self._steps.close()
         self._observer.stop()
         self._warmup = None

@@ -8,11 +8,11 @@ import math
 from collections.abc import Collection, Generator, Sequence
 from dataclasses import asdict, replace
 from itertools import cycle, starmap
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import torch
 
-from ..compat import DdpInternals
+from ..compat import DdpInternals, label
 from ..config import Config
 from ..planning import (
     FLAT,
@@ -28,11 +28,10 @@ from ..planning.plan import ruled_out
 from ..planning.rows import DENSE_SHARE, Table
 from ..planning.slowdown import fit_slowdown
 from ..planning.unmeasured import assumed_cost
-from ..trace import Capture, Step, observed_graph
+from ..trace import Step, Tracer
 from . import first_step, timings, trial
 from .decider import Decider
 from .groups import GroupError
-from .log import logger, one_line
 from .observer import Observer
 from .peers import Peers
 from .reduction import Reduction
@@ -62,29 +61,10 @@ class Warmup:
         self._recorder = observer.start()
         self._config = config
         self._gradients = gradients
-        self._capture: Capture | None = None
-        self._untraced_because = ""
+        self.tracer: Tracer | None = Tracer(self._module, gradients, peers.device.type)
         self._dense_because: dict[str, str] = {}
-        self._traced: BackwardGraph | None = None
         self.problem: Problem | None = None
         self.trial: trial.Trial | None = None
-
-    def take_inputs(self, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
-        if self._traced is None and not self._untraced_because:
-            try:
-                self._capture = Capture(args, kwargs)
-            except Exception as error:
-                self._untraced_because = one_line(error)
-
-    def trace(self) -> None:
-        """On every rank, in case the model's forward expects its peers to run it too."""
-        capture, self._capture = self._capture, None
-        if capture is not None:
-            try:
-                self._traced = capture.graph(self._module, self._gradients)
-            except Exception as error:
-                logger.debug("rank %d: tracing failed", self._peers.rank, exc_info=True)
-                self._untraced_because = one_line(error)
 
     def run(self, probed: CostModel | None) -> Steps[Plan]:
         peers, names = self._peers, [gradient.name for gradient in self._gradients]
@@ -98,20 +78,13 @@ class Warmup:
             return first_step.STATIC_GRAPH
         layout = peers.broadcast(self._reduction.ddp_layout(first.ready))
         self._decider = decider = Decider(peers, self._gradients, tuple(map(tuple, layout)))
-        if failure := self._lone_tracing_failure():
-            return decider.after_failure(failure)
         communicates = first_step.backward_communicates(peers, first)
         if communicates and self._internals.ranks_may_differ:
             return decider.ddp_plan(
                 "other collectives run during backward, and with find_unused_parameters the ranks "
                 "could reach new groups at different points among them"
             )
-        graph = self._traced or observed_graph(
-            self._gradients,
-            list(first.ready),
-            self._peers.device.type,
-            self._untraced_because or "this rank ran no forward",
-        )
+        graph = self._end_trace(list(first.ready))
         tied = self._find_tables(graph, communicates)
         if self._peers.count(torch.are_deterministic_algorithms_enabled()) or probed is None:
             return self._solve(self._from_estimates(graph, tied))
@@ -134,13 +107,17 @@ class Warmup:
     def _forced(self) -> str | None:
         return self._config.route if self._config.route in self._reduction.routes.open else None
 
-    def _lone_tracing_failure(self) -> str:
-        """A model that no rank can trace is planned from its order. This is something else."""
-        everyone = self._peers.gather([self._traced is not None, self._untraced_because])
-        failures = [
-            f"tracing failed on rank {r} ({why})" for r, (_, why) in enumerate(everyone) if why
-        ]
-        return failures[0] if failures and any(traced for traced, _ in everyone) else ""
+    def _end_trace(self, order: Sequence[str]) -> BackwardGraph:
+        assert self.tracer is not None, "there is one first step"
+        with label("trace"):
+            graph = self.tracer.graph(order)
+        self.close()
+        return graph
+
+    def close(self) -> None:
+        if self.tracer:
+            self.tracer.close()
+        self.tracer = None
 
     def _find_tables(self, graph: BackwardGraph, communicates: bool) -> dict[str, bool]:
         """The tables that may take the rows route, and for each whether it is tied."""

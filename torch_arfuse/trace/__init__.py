@@ -2,6 +2,7 @@
 
 from .capture import Capture, trace
 from .observe import Clock, Mark, Recorder, Step, describe, dtype_name, observed_graph, with_unused
+from .tracer import Tracer
 
 __all__ = [
     "Capture",
@@ -9,6 +10,7 @@ __all__ = [
     "Mark",
     "Recorder",
     "Step",
+    "Tracer",
     "describe",
     "dtype_name",
     "observed_graph",
