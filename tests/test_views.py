@@ -1,14 +1,25 @@
-"""Gradients live in the buckets, and code written for stock DDP cannot tell."""
+"""Gradients are DDP's ordinary copies, unless the user asks for bucket views."""
+
+import copy
+from dataclasses import replace
+from functools import partial
+from itertools import accumulate
 
 import pytest
 import torch
+import torch.distributed as dist
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
 
 import torch_arfuse as arfuse
 from ranks import device, on_ranks
 from twins import (
+    SETTLES_WITHIN,
     SMALL_GROUPS,
-    Branches,
+    TINY_BUCKETS,
+    WIDTH,
     ConvNet,
+    TiedLanguageModel,
     Twins,
     assert_close,
     batch,
@@ -17,28 +28,31 @@ from twins import (
     mlp,
 )
 
-WAYS_TO_HOLD = {
-    "itself": lambda grad: grad,
-    "detached": lambda grad: grad.detach(),
-    "flattened": lambda grad: grad.view(-1),
-    "numpy": lambda grad: grad.numpy(),
-}
+VIEWS = replace(SMALL_GROUPS, bucket_views=True)
 
 
-@pytest.mark.parametrize("start", [0, 5, 16])
-@pytest.mark.parametrize("way", WAYS_TO_HOLD)
-@on_ranks(2)
-def test_a_gradient_kept_past_zero_grad_is_not_overwritten(way, start):
+@on_ranks(2, gpu=True)
+def test_a_gradient_kept_past_zero_grad_is_not_overwritten():
     twins = Twins(mlp(2), SMALL_GROUPS)
-    kept = {model: [] for model in twins}
-    for step in range(19):
-        twins.backward()
+    twins.backward()
+    for _ in range(17):
+        x = batch()
         for model in twins:
-            if step >= start and torch.distributed.get_rank() == 0:
-                kept[model].append(WAYS_TO_HOLD[way](model.module[0].weight.grad))
+            loss, old = loss_of(model(x)), model.module[0].weight.grad
+            before = old.clone()
             model.zero_grad()
-    for theirs, ours in zip(*kept.values(), strict=True):
-        assert_close(torch.as_tensor(ours), torch.as_tensor(theirs), way)
+            loss.backward()
+            assert torch.equal(old, before)
+
+
+@pytest.mark.parametrize("outer", [DistributedDataParallel, arfuse.FusedDDP])
+@pytest.mark.parametrize("inner", [DistributedDataParallel, arfuse.FusedDDP])
+@on_ranks(2, gpu=True)
+def test_nested_wrappers_give_the_mean(outer, inner):
+    twins = Twins(TiedLanguageModel(), fuse=False)
+    twins.fused = outer(inner(copy.deepcopy(twins.stock.module)), **TINY_BUCKETS)
+    for _ in range(SETTLES_WITHIN):
+        twins.step()
 
 
 @pytest.mark.parametrize("start", [0, 16])
@@ -84,7 +98,7 @@ def test_assigning_to_grad_data(when):
 
 @on_ranks(2)
 def test_zeroing_gradients_the_old_way_keeps_the_views():
-    twins = Twins(mlp(), SMALL_GROUPS)
+    twins = Twins(mlp(), VIEWS)
     for _ in range(16):
         twins.backward()
         for model in twins:
@@ -97,48 +111,58 @@ def test_zeroing_gradients_the_old_way_keeps_the_views():
 @pytest.mark.parametrize("optimizer", [torch.optim.SGD, torch.optim.AdamW], ids=["sgd", "adamw"])
 @on_ranks(2, gpu=True)
 def test_an_ordinary_loop_keeps_its_buffers(optimizer):
-    model = arfuse.FusedDDP(mlp().to(device()), config=SMALL_GROUPS)
+    model = arfuse.FusedDDP(mlp().to(device()), config=VIEWS)
     optimizer = optimizer(model.parameters(), lr=0.01, foreach=True)
     scaler = torch.amp.GradScaler(device().type)
     addresses = set()
     for _ in range(20):
+        settled = model.fusion.settled
         loss = loss_of(model(batch()))
         optimizer.zero_grad()
         scaler.scale(loss).backward()
         scaler.step(optimizer)
         scaler.update()
-        if model.fusion.settled:
+        if settled:
             addresses.add(tuple(parameter.grad.data_ptr() for parameter in model.parameters()))
     assert len(addresses) == 1
     assert gradient_storages(model) == len(model.fusion.plan.groups)
 
 
+def peak_bytes(wrap, make, views):
+    torch.manual_seed(dist.get_rank())
+    with torch.autograd.profiler.profile(profile_memory=True) as profile:
+        model = wrap(make(), gradient_as_bucket_view=views)
+        for _ in range(SETTLES_WITHIN):
+            loss_of(model(batch())).backward()
+            model.zero_grad()
+    events = sorted(profile.kineto_results.events(), key=lambda event: event.start_ns())
+    return max(accumulate(e.nbytes() for e in events if e.name() == "[memory]")), model
+
+
+def wide():
+    inner = (nn.Linear(512, 512) for _ in range(8))
+    return nn.Sequential(nn.Linear(WIDTH, 512), *inner)
+
+
+class LargeTable(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.table, self.body = nn.Embedding(4000, 512), wide()[1:4]
+
+    def forward(self, x):
+        return self.body(self.table((x[0].abs() * 10).long())) @ self.table.weight.T
+
+
+@pytest.mark.parametrize("views", [False, True])
+@pytest.mark.parametrize(
+    ("make", "route"), [(wide, "auto"), (LargeTable, "auto"), (LargeTable, "rows")]
+)
 @on_ranks(2)
-def test_giving_up_views_in_the_middle_of_accumulation():
-    twins = Twins(Branches(), SMALL_GROUPS, find_unused_parameters=True)
-    twins.train(16, set_to_none=False)
-    twins.backward(sync=False, use=[0])
-    kept = twins.fused.module.stem.weight.grad
-    twins.backward(use=[1])
-    assert twins.fused.module.stem.weight.grad is kept
-
-
-@on_ranks(2)
-def test_giving_up_views_before_a_step_that_drops_a_branch():
-    twins, x = Twins(Branches(), SMALL_GROUPS, find_unused_parameters=True), batch()
-    twins.train(16, set_to_none=False)
-    kept = twins.fused.module.stem.weight.grad
-    for model in twins:
-        loss = loss_of(model(x, use=[1]))
-        model.zero_grad()
-        loss.backward()
-    twins.assert_same_gradients()
-    assert not kept.any()
-
-
-@on_ranks(2)
-def test_views_can_be_turned_off():
-    twins = Twins(mlp(), arfuse.Config(planner="size", bucket_views=False))
-    twins.train(16)
-    twins.backward()
-    assert gradient_storages(twins.fused) == 8
+def test_planning_needs_no_more_memory_than_ddp(make, route, views):
+    theirs, _ = peak_bytes(DistributedDataParallel, make, views)
+    ours, model = peak_bytes(
+        partial(arfuse.FusedDDP, config=arfuse.Config(route=route)), make, views
+    )
+    tried_rows = make is LargeTable and (route == "rows" or model.fusion.trial)
+    base = model.module.table.weight.nbytes if tried_rows else 0
+    assert model.fusion.settled and ours <= 1.05 * theirs + base, (ours, theirs, base)

@@ -40,8 +40,8 @@ class Config:
     """In place of discovery: a file that ``arfuse topo`` reads, or the ranks of each island."""
     links: str | os.PathLike[str] | None = None
     """In place of the probe: a profile from ``arfuse probe``, or nccl-tests' output."""
-    bucket_views: bool = True
-    """Let each ``.grad`` live in its bucket for as long as nothing else refers to it."""
+    bucket_views: bool = False
+    """As DDP's ``gradient_as_bucket_view=True``, for a DDP that a trainer has built."""
 
     def __post_init__(self) -> None:
         self._require(

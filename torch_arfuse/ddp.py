@@ -1,8 +1,6 @@
 """FusedDDP and attach: the two ways in. The state lives in ``model.fusion``."""
 
 import functools
-import inspect
-from dataclasses import replace
 from typing import Any
 
 import torch
@@ -11,6 +9,7 @@ from torch.distributed.algorithms.join import JoinHook
 from torch.nn.parallel import DistributedDataParallel
 
 from .compat import InterceptedDDP, not_compiled, uncompiled
+from .compat.ddp import is_bypassed
 from .config import Config
 from .runtime import Fusion
 from .runtime.sharded.weight_guard import weights_unread
@@ -29,12 +28,7 @@ class FusedDDP(InterceptedDDP):
     ) -> None:
         require_process_group(kwargs.get("process_group"))
         super().__init__(module, *args, **kwargs)
-        given = inspect.signature(DistributedDataParallel).bind(module, *args, **kwargs).arguments
-        if config is None:
-            config = Config()
-        if isinstance(config, Config) and not given.get("gradient_as_bucket_view", True):
-            config = replace(config, bucket_views=False)
-        self.fusion = Fusion(self, config)
+        self.fusion = Fusion(self, Config() if config is None else config)
 
     @property
     def _live_fusion(self) -> Fusion | None:
@@ -61,7 +55,7 @@ class FusedDDP(InterceptedDDP):
 
     def _before_new_group(self) -> None:
         if fusion := self._live_fusion:
-            fusion.close()
+            fusion.before_new_group()
 
     def _before_static_graph(self) -> None:
         if (fusion := self._live_fusion) and not self.static_graph:
@@ -99,6 +93,11 @@ def attach(model: DistributedDataParallel, config: Config | None = None) -> Fusi
             "Wrap a plain module with arfuse.FusedDDP(module)."
         )
     require_process_group(None)
+    if is_bypassed(ddp):
+        raise TypeError(
+            "this DDP shares its reducer or its forward with a shallow copy, so a call might not "
+            "go through it. Attach to the object that the training loop calls."
+        )
     if isinstance(ddp, FusedDDP) and ddp._live_fusion:
         raise RuntimeError("this model is already fused; to change that, call model.fusion.close()")
     fusion = Fusion(ddp, Config() if config is None else config)
@@ -139,6 +138,8 @@ class _JoinHook(JoinHook):
     def main_hook(self) -> None:
         if fusion := self._model.__dict__.get("fusion"):
             fusion.check_join(joined=True)
+        if fusion := self._model._live_fusion:
+            fusion.before_joined_step()
         self._stock.main_hook()
         if fusion := self._model._live_fusion:
             fusion.after_backward()

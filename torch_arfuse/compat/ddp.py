@@ -2,9 +2,10 @@
 
 import contextlib
 import functools
+import gc
 import inspect
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -21,6 +22,7 @@ CommHook = Callable[[dist.GradBucket], Future[Tensor]]
 
 # A new reducer times its first ten steps, which on CUDA makes the host wait for the device.
 _STEPS_THAT_DDP_TIMES = 10
+_LOGGED_ONCE = ("bucket_cap_bytes", "bucket_sizes", "initial_bucket_size_limits", "static_graph")
 
 
 class InterceptedDDP(DistributedDataParallel):
@@ -28,6 +30,10 @@ class InterceptedDDP(DistributedDataParallel):
 
     _same_graph_on_every_rank = False
     """Set by a subclass that knows that its ranks leave the same parameters unused."""
+
+    _logged_before: Mapping[str, Any] = {}
+    """What the loggers of earlier reducers knew."""
+    _logging_sample_rate: int | None = None
 
     def _before_forward(self) -> None:
         """DDP has not yet touched its reducer."""
@@ -59,6 +65,15 @@ class InterceptedDDP(DistributedDataParallel):
     def _post_forward(self, output: Any) -> Any:
         self._after_module(output)
         return super()._post_forward(output)
+
+    def _get_ddp_logging_data(self) -> dict[str, Any]:
+        before = self._logged_before
+        at_construction = {key: before[key] for key in _LOGGED_ONCE if key in before}
+        return {**before, **super()._get_ddp_logging_data(), **at_construction}
+
+    def _set_ddp_runtime_logging_sample_rate(self, sample_rate: int) -> None:
+        super()._set_ddp_runtime_logging_sample_rate(sample_rate)
+        self._logging_sample_rate = sample_rate
 
     def _update_process_group(self, new_process_group: dist.ProcessGroup) -> None:
         self._before_new_group()
@@ -145,12 +160,18 @@ class DdpInternals:
     def register(self, hook: CommHook) -> None:
         dist._register_comm_hook(self.ddp.reducer, hook, _call_hook)
 
-    def rebuilt_buckets(self) -> Buckets | None:
-        """The buckets that DDP would use from the next step, if they are about to change."""
-        return _rebuild(self.ddp.reducer, self.ddp.process_group, self.ddp.device)
+    @property
+    def has_rebuilt(self) -> bool:
+        """Say whether DDP's forward has rebuilt the buckets that we last set."""
+        return bool(self.ddp._has_rebuilt_buckets)
 
-    def buckets_for(self, order: list[int]) -> Buckets:
-        """The buckets that DDP's own reducer would end up with, given this ready order."""
+    def ddp_layout(self, ready: Iterable[str]) -> list[list[str]]:
+        """Return the buckets that DDP's own reducer would end up with, given this ready order."""
+        index = {name: index for index, name in enumerate(self.names)}
+        order = [index[name] for name in dict.fromkeys((*ready, *self.names))]
+        return [[self.names[index] for index in bucket] for bucket in self._buckets_for(order)]
+
+    def _buckets_for(self, order: list[int]) -> Buckets:
         ddp = self.ddp
         cap = ddp.bucket_bytes_cap
         first = dist._DEFAULT_FIRST_BUCKET_BYTES if ddp.bucket_bytes_cap_default else cap
@@ -188,15 +209,34 @@ class DdpInternals:
                 False,
             )
         self.register(hook)
+        ddp._has_rebuilt_buckets = False
         for _ in range(_STEPS_THAT_DDP_TIMES + 1):
             ddp.reducer.prepare_for_forward()
 
+    @contextlib.contextmanager
+    def lending_bucket_memory(self) -> Iterator[None]:
+        """Free the buckets of a new DDP for a while, if they are all its memory for gradients."""
+        if self.has_run or not self.ddp.gradient_as_bucket_view:
+            yield
+            return
+        with contextlib.ExitStack() as stack:
+            stack.callback(self._resume_stock_settings)
+            stack.enter_context(self._replacing_reducer())
+            stack.callback(self._build_stock_reducer)
+            yield
+
     def restore_stock_reducer(self) -> None:
         """Replace the reducer by the one that DDP starts with. Local."""
-        ddp = self.ddp
         with self._replacing_reducer():
-            names = dict(enumerate(self.names))
-            ddp._ddp_init_helper(self.parameters, self.sparse, names, ddp.static_graph)
+            self._build_stock_reducer()
+        self._resume_stock_settings()
+
+    def _build_stock_reducer(self) -> None:
+        names = dict(enumerate(self.names))
+        self.ddp._ddp_init_helper(self.parameters, self.sparse, names, self.ddp.static_graph)
+
+    def _resume_stock_settings(self) -> None:
+        ddp = self.ddp
         if ddp.static_graph:
             ddp._static_graph_delay_allreduce_enqueued = False
             ddp.reducer._set_static_graph()
@@ -224,18 +264,43 @@ class DdpInternals:
             parameter.requires_grad_(True)
         # The accumulators carry users' hooks and the CUDA stream, so they outlive the reducer.
         accumulators = [torch.autograd.graph.get_gradient_edge(p) for p in self.parameters]
-        self.ddp.reducer._remove_autograd_hooks()
-        self.ddp.reducer = self.ddp.logger = None  # first, so that its buckets can be freed
+        ddp = self.ddp
+        # A rank that has joined sends the map as the last step left it. It starts uninitialised.
+        used = ddp.reducer._get_local_used_map() if self.finds_unused and self.has_run else 0
+        ddp._logged_before = ddp._get_ddp_logging_data()
+        ddp.reducer._remove_autograd_hooks()
+        ddp.reducer = ddp.logger = None  # first, so that its buckets can be freed
         try:
             with torch.no_grad():
                 yield
             if self.finds_unused:
-                # It starts uninitialised, and a rank that has joined sends it as it is.
-                self.ddp.reducer._get_local_used_map().zero_()
+                ddp.reducer._get_local_used_map()[:] = used
+            if rate := getattr(ddp, "_logging_sample_rate", None):
+                ddp.reducer._set_ddp_runtime_logging_sample_rate(rate)
         finally:
             del accumulators
             for parameter in frozen:
                 parameter.requires_grad_(False)
+
+
+def is_bypassed(ddp: DistributedDataParallel) -> bool:
+    """Say whether a forward may reach this DDP's reducer without going through the DDP.
+
+    Accelerate's regional compilation calls a shallow copy, which keeps the original as
+    ``_orig_mod``. A copy would go on with the old reducer after we had replaced it.
+    """
+    own = [ddp, vars(ddp)]
+    if original := vars(ddp).get("_orig_mod"):
+        own += [original, vars(original)]
+    holders = (h for h in gc.get_referrers(ddp.reducer) if not any(h is ours for ours in own))
+    if any(isinstance(h, DistributedDataParallel) or _is_ddp_state(h) for h in holders):
+        return True
+    bound_to = getattr(vars(ddp).get("forward"), "__self__", ddp)
+    return isinstance(bound_to, DistributedDataParallel) and bound_to is not ddp
+
+
+def _is_ddp_state(holder: object) -> bool:
+    return isinstance(holder, dict) and "require_backward_grad_sync" in holder
 
 
 def _call_hook(hook: CommHook, bucket: dist.GradBucket) -> Future[Tensor]:
@@ -246,13 +311,12 @@ class _RebuildGroup(dist.ProcessGroup):
     """Stands in for the process group while a reducer rebuilds its buckets.
 
     A rebuild broadcasts two messages: every index followed by the bucket count, then the bucket
-    lengths. This group records them, after putting ``answers`` in their place if it has any.
+    lengths. This group puts ``answers`` in their place.
     """
 
     def __init__(self, answers: Sequence[list[int]]) -> None:
         super().__init__(0, 1)  # type: ignore[call-arg, arg-type]
-        self.answers = answers
-        self.messages: list[list[int]] = []
+        self._answers = iter(answers)
 
     def borrow_backend(self, group: Any, device: torch.device) -> None:
         """Let the reducer allocate its new buckets from the memory pool of ``group``'s backend."""
@@ -262,33 +326,24 @@ class _RebuildGroup(dist.ProcessGroup):
             self._register_backend(device, self.BackendType.NCCL, group._get_backend(device))
 
     def broadcast(self, tensors: list[Tensor], opts: object = None) -> dist.Work:  # type: ignore[override]
-        if self.answers:
-            tensors[0].copy_(torch.tensor(self.answers[len(self.messages)], device="cpu"))
-        self.messages.append(tensors[0].tolist())
+        tensors[0].copy_(torch.tensor(next(self._answers), device="cpu"))
         done: Future[list[Tensor]] = Future()
         done.set_result(tensors)
         work: dist.Work = torch._C._distributed_c10d._create_work_from_future(done)  # type: ignore[attr-defined]
         return work
 
 
-def _rebuild(
-    reducer: Any, group: dist.ProcessGroup, device: torch.device, into: Buckets | None = None
-) -> Buckets | None:
-    """Spend a reducer's one rebuild without communicating; None if it has none to spend."""
-    answers = []
-    if into:
-        answers = [[*(i for bucket in into for i in bucket), len(into)], list(map(len, into))]
-        reducer._push_all_rebuilt_params()
-    stand_in = _RebuildGroup(answers)
+def _rebuild(reducer: Any, group: dist.ProcessGroup, device: torch.device, into: Buckets) -> None:
+    """Spend a reducer's one rebuild on exactly these buckets, without communicating."""
+    indices = [index for bucket in into for index in bucket]
+    stand_in = _RebuildGroup([[*indices, len(into)], list(map(len, into))])
     stand_in.borrow_backend(group, device)
+    reducer._push_all_rebuilt_params()
     reducer._update_process_group(stand_in)
     try:
-        if not reducer._rebuild_buckets():
-            return None
+        reducer._rebuild_buckets()
     finally:
         reducer._update_process_group(group)
-    indices = iter(stand_in.messages[0])
-    return [[next(indices) for _ in range(length)] for length in stand_in.messages[1]]
 
 
 def _exact_reducer(

@@ -116,7 +116,11 @@ class Dispatcher:
         self, operator: Any, function: Any, args: Any, kwargs: Any, outcome: Outcome | None
     ) -> tuple[Any, bool]:
         first = args[0] if args and isinstance(args[0], Proxy) and args[0].part else None
-        if outcome and outcome.is_view and (first is None or (outcome.mutates and first.memory.has_copies)):
+        if (
+            outcome
+            and outcome.is_view
+            and (first is None or (outcome.mutates and first.memory.has_copies))
+        ):
             outcome = None
         if outcome:
             cut = newest(proxies_in((args, kwargs))).cut

@@ -3,6 +3,7 @@
 import enum
 import logging
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -16,20 +17,20 @@ from ..planning import ROWS, BackwardGraph, CostModel, Plan
 from ..planning.choice import Problem
 from ..report import Report
 from ..trace import describe
+from .admission import Facts, admit, needs_a_step
 from .discovery import discover
-from .first_step import STATIC_GRAPH, needs_static_reducer
 from .groups import Lease
 from .handshake import agree
 from .log import announce
 from .observer import Observer
 from .peers import Peers
-from .preparation import fit_saved_plan, price_routes
+from .preparation import open_routes_of, price_routes
 from .recording import Windows
 from .reduction import Reduction
 from .routes import Routes
 from .sharded import Sharding
 from .trial import Trial
-from .warmup import Steps, Warmup
+from .warmup import Steps, Warmup, first_step
 from .weak import weakly
 
 _LONGEST_WINDOW = 1000
@@ -37,6 +38,8 @@ _LONGEST_WINDOW = 1000
 
 class State(enum.Enum):
     PLANNING = enum.auto()
+    CHECKING = enum.auto()
+    """A saved plan is in, and its first step is being watched for the rules of safety."""
     SETTLED = enum.auto()
     STOCK = enum.auto()
     """The model is plain DDP: it was closed, or uses a feature that rules fusion out."""
@@ -54,6 +57,7 @@ class Fusion:
         self._state = State.STOCK
         self._problem: Problem | None = None
         self._warmup: Warmup | None = None
+        self._facts = Facts()
         # What has run since the last synchronised backward: a forward outside no_sync, one inside.
         self._awaiting_backward = self._accumulating = False
         self._device = ddp.device
@@ -75,17 +79,19 @@ class Fusion:
             return
 
         self._routes = Routes(self.topology, self._lease)
-        saved_plan = agreed.saved_plan and fit_saved_plan(
-            agreed.saved_plan, self._routes, self._lease
-        )
-        probed = None if saved_plan else self._price_routes(agreed.deterministic)
+        probed = None
+        if saved_plan := agreed.saved_plan:
+            open_routes_of(saved_plan, self._routes, self._lease)
+        else:
+            with internals.lending_bucket_memory():
+                probed = self._price_routes(agreed.deterministic)
         # Only now, so that a failure above leaves DDP untouched.
         self._reduction = Reduction(
             internals, self._lease, self._routes, config, weakly(self.after_backward)
         )
         self._observer = Observer(internals, peers, self._reduction, self._windows)
         if saved_plan:
-            self._run(self._saved(saved_plan, agreed.must_wait))
+            self._run(self._saved(saved_plan, agreed.has_run))
         else:
             self._warm_up(probed)
 
@@ -122,13 +128,12 @@ class Fusion:
             )
         if self.active:
             self._observer.ask_for_window(steps, skip)
-            if self.settled:
+            if self._state is State.SETTLED:
                 self._observer.open_window_if_due()
 
     def report(self, quiet: bool = False) -> Report:
         """Where the step's time goes. Prints it unless ``quiet``. Local."""
-        state = "still planning" if self.active else "closed before it settled"
-        plan = self.plan or Plan((), {}, "ddp", notes=(state,))
+        plan = self.plan or Plan((), {}, "ddp", notes=("still planning",))
         recorded, recorded_ddp = self._windows.collect() if plan.groups else ({}, {})
         report = Report(
             plan,
@@ -165,6 +170,7 @@ class Fusion:
         if self._sharding:
             self._sharding.detach()
         self._state = State.STOCK
+        self.plan = self.plan or Plan((), {}, "ddp", notes=("closed before it settled",))
         del self._reduction, self._routes, self._observer
         self._lease.give_back()
         if self._internals.ddp is not None:
@@ -205,6 +211,15 @@ class Fusion:
             self.close()
             self._stand_aside("static_graph was turned on late; pass it to the constructor")
 
+    def before_new_group(self) -> None:
+        """Go back to stock DDP. The step in progress, if any, is abandoned."""
+        self._awaiting_backward = self._accumulating = False
+        self.close()
+        self._stand_aside("its process group was replaced; arfuse.attach fuses it again")
+
+    def before_joined_step(self) -> None:
+        self._reduction.install_pending()
+
     def before_forward(self) -> None:
         if self._capturing:
             self._before_capture()
@@ -215,12 +230,13 @@ class Fusion:
         if obstacle := self._internals.late_obstacle():
             self.close()
             self._stand_aside(obstacle)
-        elif self._reduction.guard_views():
-            # A forward that synchronises prepares the new reducer itself.
-            awaiting_backward = self._awaiting_backward and not self._synchronising
-            self._internals.resume_step(self._accumulating, awaiting_backward)
+        else:
+            self._reduction.install_pending()
 
     def before_module(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        # DDP has just checked that its reducer is ready for a new step, and raised if not.
+        if torch.is_grad_enabled() and self._reduction.forget_failed_step():
+            self._awaiting_backward = self._accumulating = False
         if self._warmup and self._warmup.tracer and torch.is_grad_enabled():
             self._warmup.tracer.before_forward(args, kwargs)
         if (recorder := self._reduction.recorder) and torch.is_grad_enabled():
@@ -239,12 +255,13 @@ class Fusion:
         if self._awaiting_backward:
             self._reduction.tables.after_forward(output)
         if recorder := self._reduction.recorder:
-            recorder.mark_forward_end()
+            recorder.mark_forward_end(output)
 
     def expect_backward(self, outputs: list[torch.Tensor]) -> None:
         """DDP reduces one backward after its forwards. Have it reduce a further one."""
         if self.active and not self._awaiting_backward:
             self._awaiting_backward = True
+            self._reduction.install_pending()
             self._internals.expect_backward(outputs)
 
     def after_backward(self) -> None:
@@ -252,13 +269,13 @@ class Fusion:
             return
         self._awaiting_backward = self._accumulating = False
         self._observer.count_step()
-        if self.settled:
+        if self._state is State.SETTLED:
             self._observer.after_settled_step()
         elif recorder := self._reduction.recorder:
             with label("plan"):
                 self._resume(recorder.end_step())
             recorder.begin_step()  # only now, so that our own work is in no step's time
-        if self._sharding:  # last, because new buckets bring new gradients
+        if self._sharding:
             self._sharding.after_backward()
 
     @property
@@ -274,12 +291,13 @@ class Fusion:
             raise RuntimeError("a CUDA graph cannot wait for ShardedOptimizer: use a plain one")
         if not torch.is_grad_enabled():
             return
-        if self.plan is None:
+        if self.plan is None or self._state is not State.SETTLED:
             raise RuntimeError(
                 "a CUDA graph would outlive the buckets that planning replaces: run steps "
-                "until model.fusion.settled before capturing, or pass Config(plan=...)"
+                "until model.fusion.settled, and at least one, before capturing"
             )
-        self.plan = self.plan.without(ROWS, "a CUDA graph would replay one step's rows")
+        closed = {ROWS: "a CUDA graph would replay one step's rows"}
+        self.plan = admit(self.plan, Facts(closed))
         self._reduction.use(self.plan.groups)
 
     def _price_routes(self, deterministic: bool) -> CostModel | None:
@@ -300,13 +318,18 @@ class Fusion:
         )
         self._run(self._warmup.run(probed))
 
-    def _saved(self, plan: Plan, wait: bool) -> Steps[Plan]:
-        if wait:
-            self._observer.start().watch_gradients(True)
-            step, internals = (yield), self._internals
-            if internals.static_graph and needs_static_reducer(self.peers, step, internals.names):
-                return STATIC_GRAPH
+    def _saved(self, plan: Plan, has_run: bool) -> Steps[Plan]:
+        internals = self._internals
+        if has_run or needs_a_step(plan, internals):
+            if not (has_run or internals.static_graph):  # else DDP's own reducer runs that step
+                self.plan, self._state = self._admitted(plan), State.CHECKING
+                self._reduction.use(self.plan.groups)
+            step = yield from first_step(self.peers, self._observer.start(), self._reduction)
+            self._facts = self._facts.after(step, self.peers, internals)
         return plan
+
+    def _admitted(self, plan: Plan) -> Plan:
+        return admit(plan, replace(self._facts, closed_routes=self._routes.closed_because))
 
     def _run(self, steps: Steps[Plan]) -> None:
         self._state, self._steps = State.PLANNING, steps
@@ -316,9 +339,9 @@ class Fusion:
         try:
             self._steps.send(step)
         except StopIteration as finished:
-            self.plan = plan = finished.value
             source = "" if self._warmup else "a saved plan: "
             self._end_warmup()
+            self.plan = plan = self._admitted(finished.value)
             if plan.groups:
                 self._reduction.use(plan.groups)
             self._routes.keep({*plan.routes, self.config.route} & self._routes.open.keys())
@@ -329,7 +352,7 @@ class Fusion:
 
     def _end_warmup(self) -> None:
         if warmup := self._warmup:
-            self._problem, self.trial = warmup.problem, warmup.trial
+            self._problem, self.trial, self._facts = warmup.problem, warmup.trial, warmup.facts
             warmup.close()
         self._steps.close()
         self._observer.stop()
@@ -338,7 +361,7 @@ class Fusion:
 
     def _remarks(self, recorded: bool) -> Iterator[str]:
         if self.active:
-            place = "bucket views" if self._reduction.gradients_are_views else "copies"
+            place = "bucket views" if self._reduction.views else "copies"
             yield f"On this rank, kernels: {self.kernels}; gradients: {place}."
             if self.plan and self.plan.groups and not recorded:
                 yield "For measured times, call fusion.record() and train on."

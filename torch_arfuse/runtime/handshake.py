@@ -29,8 +29,8 @@ class Agreement:
     obstacle: str
     """Why the model must stay stock DDP; empty if nothing does."""
     deterministic: bool
-    must_wait: bool
-    """A saved plan can go in only after a step: one may be under way, or the graph is static."""
+    has_run: bool
+    """Whether DDP has run a forward, so that a step may be under way."""
 
 
 def agree(
@@ -57,7 +57,7 @@ def agree(
             "settings": _settings(config, plan, topology, profile),
             "obstacle": obstacle,
             "deterministic": torch.are_deterministic_algorithms_enabled(),
-            "must_wait": internals.has_run or internals.static_graph,
+            "has_run": internals.has_run,
         }
     except Exception as error:  # whatever it is, the other ranks are waiting to hear
         mine = {"error": str(error), "kind": type(error).__name__}
@@ -80,7 +80,7 @@ def agree(
         profile=profile,
         obstacle=max(theirs["obstacle"] for theirs in everyone),
         deterministic=any(theirs["deterministic"] for theirs in everyone),
-        must_wait=any(theirs["must_wait"] for theirs in everyone),
+        has_run=any(theirs["has_run"] for theirs in everyone),
     )
 
 

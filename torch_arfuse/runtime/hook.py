@@ -48,6 +48,9 @@ class GroupHook:
             for _, sender in senders:
                 sender.finder.when_dense_part_exists = weakly(self._send_dense_parts)
 
+    def forget_step(self) -> None:
+        self._transfers, self._factor, self._launched = [], None, 0
+
     def send(
         self, bucket: dist.GradBucket, sender: Sender, when_done: Callable[[], None]
     ) -> Future[Tensor]:
@@ -67,7 +70,7 @@ class GroupHook:
             return transfer.result
 
         transfers, factor = self._transfers, self._step_factor()
-        self._transfers, self._factor, self._launched = [], None, 0
+        self.forget_step()
         # Here and not later: what DDP sends after the last bucket must follow on every rank.
         with compat.label("send rows"):
             for index, sent in enumerate(transfers):

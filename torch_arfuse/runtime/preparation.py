@@ -14,14 +14,10 @@ from .probe import probe
 from .routes import Routes
 
 
-def fit_saved_plan(plan: Plan, routes: Routes, lease: Lease) -> Plan:
-    """Flat stands in for the routes that this job lacks."""
+def open_routes_of(plan: Plan, routes: Routes, lease: Lease) -> None:
     if ROWS in plan.routes:
         lease.host_group()
     routes.keep(plan.routes)
-    for route, because in routes.closed_because.items():
-        plan = plan.without(route, because)
-    return plan
 
 
 def price_routes(

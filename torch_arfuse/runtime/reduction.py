@@ -1,7 +1,7 @@
 """The buckets that a DDP has right now, and the hook on them."""
 
 import ctypes
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 
 import torch.distributed as dist
 from torch import Tensor
@@ -10,17 +10,15 @@ from torch.futures import Future
 from .. import compat
 from ..compat import Buckets, DdpInternals
 from ..config import Config
-from ..planning import FLAT, ROWS, Group, Layout
+from ..planning import FLAT, ROWS, Group
 from ..trace import Recorder
 from .groups import Lease
 from .hook import GroupHook
-from .log import logger
 from .routes import Route, Routes
 from .routes.rows import RowSender
 from .sender import Sender, WholeSender
 from .sharded import Sharding
 from .tables.watch import Watch
-from .views import BucketViews, any_gradient_held, gradients_defined
 from .weak import weakly
 
 
@@ -40,16 +38,13 @@ class Reduction:
         self._after_backward = after_backward
         self._index = {name: index for index, name in enumerate(internals.names)}
         self._index_of_id = {id(p): index for index, p in enumerate(internals.parameters)}
-        self._dense = [
-            p for p, s in zip(internals.parameters, internals.sparse, strict=True) if not s
-        ]
-        self._asked_for_views: bool = internals.ddp.gradient_as_bucket_view
-        self._guarded_views = config.bucket_views and not self._asked_for_views
-        self._views: BucketViews | None = None
+        self.views: bool = config.bucket_views or internals.ddp.gradient_as_bucket_view
         self._buckets: Buckets | None = None
         """None on DDP's own reducer."""
-        self._read_back: Buckets = []
-        self._sent = False
+        self._checked: dict[int, int] = {}
+        """The address of each bucket that has been read back."""
+        self._pending: Sequence[Group] | None = None
+        self._step_is_open = False
         self.routes = routes
         self._wire_dtype = config.wire_dtype
         self._forced = config.route
@@ -64,32 +59,38 @@ class Reduction:
         internals.register(self._on_bucket)
 
     @property
-    def gradients_are_views(self) -> bool:
-        return self._asked_for_views or self._views is not None
-
-    @property
     def has_own_buckets(self) -> bool:
-        return self._buckets is not None
-
-    def ddp_layout(self, ready: Iterable[str]) -> Layout:
-        """The layout that DDP would keep. Ask after a backward, then call ``use``."""
-        if self._buckets is None and not self._internals.static_graph:
-            buckets = self._internals.rebuilt_buckets() or self._read_back
-        else:
-            order = [self._index[name] for name in dict.fromkeys((*ready, *self._index))]
-            buckets = self._internals.buckets_for(order)
-        return tuple(tuple(self._internals.names[index] for index in bucket) for bucket in buckets)
+        return self._buckets is not None or self._pending is not None
 
     def use(self, groups: Sequence[Group]) -> None:
-        """Make DDP's buckets these groups."""
+        """Make DDP's buckets these groups, from the next step on."""
+        self._pending = groups
+        # Gradients that are views keep the old buckets alive, so wait for zero_grad, as DDP does.
+        if not (self.views and any(p.grad is not None for p in self._internals.parameters)):
+            self.install_pending()
+
+    def install_pending(self) -> None:
+        if (groups := self._pending) is None:
+            return
+        self._pending = None
         buckets = [[self._index[name] for name in group.params] for group in groups]
         if buckets != self._buckets:
-            if self._views.held() if self._views else any_gradient_held(self._watched()):
-                self._stop_using_views()
             self._install(buckets)
         if groups != self._groups:
             self._groups = groups
             self._use_row_senders()
+
+    def forget_failed_step(self) -> bool:
+        """Drop what a backward that raised has left behind, and say whether there was any."""
+        rebuilt = self._buckets is not None and self._internals.has_rebuilt
+        if not (self._step_is_open or rebuilt) or compat.in_backward():
+            return False
+        self._step_is_open = False
+        self.hook.forget_step()
+        if self._buckets is not None:  # a reducer that is reset goes back to DDP's layout
+            self._install(self._buckets)
+            self._use_row_senders()
+        return True
 
     def shard(self, sharding: Sharding) -> None:
         """From the next step, reduce-scatter every bucket that ``sharding`` wholly covers."""
@@ -132,55 +133,28 @@ class Reduction:
         route = self._groups[bucket.index()].route if self._groups else FLAT
         return WholeSender(self.routes.open[route], self._wire_dtype)
 
-    def guard_views(self) -> bool:
-        """Go over to copies if something holds a gradient. True if that replaced the reducer."""
-        if self._buckets is None or self._views is None or not self._views.held():
-            return False
-        self._stop_using_views()
-        self._install(self._buckets)
-        return True
-
     def take_step(self) -> bool:
         """Whether the buckets were sent since the last call."""
-        sent, self._sent = self._sent, False
+        sent, self._step_is_open = self._step_is_open, False
         return sent
 
-    def _watched(self) -> list[Tensor]:
-        return self._dense if self._guarded_views else []
-
-    def _stop_using_views(self) -> None:
-        self._guarded_views = False
-        logger.debug("rank %d: a gradient is held elsewhere, so using copies", self._peers.rank)
-
     def _install(self, buckets: Buckets) -> None:
-        internals = self._internals
-        self._views = None  # so that each old bucket is freed as soon as its gradients have moved
-        self._buckets, self._read_back = buckets, []
+        self._buckets, self._checked, self._senders = buckets, {}, {}
         if self._peers.device.type == "cpu":
             _return_free_memory()
-        with gradients_defined(self._watched()):
-            views = self._guarded_views or self._asked_for_views
-            internals.set_buckets(buckets, views, self._on_bucket)
-            if self._guarded_views:
-                self._views = BucketViews(internals.parameters, internals.sparse, buckets)
+        self._internals.set_buckets(buckets, self.views, self._on_bucket)
 
     def _on_bucket(self, bucket: dist.GradBucket) -> Future[Tensor]:
         index = bucket.index()
-        if index == 0 and self._buckets is None:
-            self._read_back = []
-        if index == len(self._read_back):
-            self._check(bucket)
+        self._step_is_open = True
+        self._check(bucket)
         self.hook.collect_at_once = self._buckets is None and self._internals.static_graph
         if index not in self._senders or self._buckets is None:  # DDP rebuilds its own buckets
             self._senders[index] = self._new_sender(bucket)
-        if self._views and compat.in_backward():
-            self._views.before_send(index, bucket.buffer())
         if self._groups:
             self.tables.before_send(self._groups[index].params)
-        if bucket.is_last():
-            self._sent = True
-            if self.recorder:
-                self.recorder.mark_compute_end()
+        if bucket.is_last() and self.recorder:
+            self.recorder.mark_compute_end()
         return self.hook.send(bucket, self._senders[index], self._after_backward)
 
     def _divisor(self) -> int:
@@ -190,9 +164,15 @@ class Reduction:
 
     def _check(self, bucket: dist.GradBucket) -> None:
         """Read each bucket back on its first use."""
-        found = [self._index_of_id[id(parameter)] for parameter in bucket.parameters()]
-        self._read_back.append(found)
-        if self._buckets is not None and found != self._buckets[bucket.index()]:
+        index, buffer = bucket.index(), bucket.buffer()
+        if (
+            self._buckets is None
+            or buffer.is_sparse
+            or self._checked.get(index) == buffer.data_ptr()
+        ):
+            return
+        self._checked[index] = buffer.data_ptr()
+        if [self._index_of_id[id(p)] for p in bucket.parameters()] != self._buckets[index]:
             raise RuntimeError(f"DDP's bucket {bucket.index()} is not the group that was planned")
 
 

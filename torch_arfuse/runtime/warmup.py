@@ -28,8 +28,9 @@ from ..planning.plan import ruled_out
 from ..planning.rows import DENSE_SHARE, Table
 from ..planning.slowdown import fit_slowdown
 from ..planning.unmeasured import assumed_cost
-from ..trace import Step, Tracer
-from . import first_step, timings, trial
+from ..trace import Recorder, Step, Tracer
+from . import timings, trial
+from .admission import TIED_AND_SHARED, Facts
 from .decider import Decider
 from .groups import GroupError
 from .observer import Observer
@@ -41,6 +42,17 @@ _T = TypeVar("_T")
 Steps = Generator[None, Step, _T]
 
 _MEASURED_PAIRS = 6
+
+
+def first_step(peers: Peers, recorder: Recorder, reduction: Reduction) -> Steps[Step]:
+    """Watch one whole step. It sends nothing until its end, so any collective is another's."""
+    recorder.watch_gradients(True)
+    reduction.hook.hold = True
+    step = yield
+    if not peers.count(step.forward_end is not None):  # we came in the middle of it
+        step = yield
+    reduction.hook.hold = False
+    return step
 
 
 class Warmup:
@@ -63,29 +75,19 @@ class Warmup:
         self._gradients = gradients
         self.tracer: Tracer | None = Tracer(self._module, gradients, peers.device.type)
         self._dense_because: dict[str, str] = {}
+        self.facts = Facts()
         self.problem: Problem | None = None
         self.trial: trial.Trial | None = None
 
     def run(self, probed: CostModel | None) -> Steps[Plan]:
         peers, names = self._peers, [gradient.name for gradient in self._gradients]
-        self._recorder.watch_gradients(True)
-        self._reduction.hook.hold = True  # so that any collective in backward is another's
-        first = yield  # on DDP's own reducer, unless this is not the first plan
-        if not peers.count(first.forward_end is not None):  # we came in the middle of it
-            first = yield
-        self._reduction.hook.hold = False
-        if self._internals.static_graph and first_step.needs_static_reducer(peers, first, names):
-            return first_step.STATIC_GRAPH
-        layout = peers.broadcast(self._reduction.ddp_layout(first.ready))
-        self._decider = decider = Decider(peers, self._gradients, tuple(map(tuple, layout)))
-        communicates = first_step.backward_communicates(peers, first)
-        if communicates and self._internals.ranks_may_differ:
-            return decider.ddp_plan(
-                "other collectives run during backward, and with find_unused_parameters the ranks "
-                "could reach new groups at different points among them"
-            )
+        first = yield from first_step(peers, self._recorder, self._reduction)
+        self.facts = facts = self.facts.after(first, peers, self._internals)
+        self._decider = decider = Decider(peers, self._gradients, facts.ddp_layout)
+        if not facts.allow_new_groups:
+            return decider.ddp_plan("")
         graph = self._end_trace(list(first.ready))
-        tied = self._find_tables(graph, communicates)
+        tied = self._find_tables(graph, facts.shared_backward)
         if self._peers.count(torch.are_deterministic_algorithms_enabled()) or probed is None:
             return self._solve(self._from_estimates(graph, tied))
 
@@ -126,9 +128,8 @@ class Warmup:
         if route != ROWS and not may_choose:
             return {}
         tied: dict[str, bool] = self._peers.broadcast(candidates(self._module, graph))
-        if communicates:  # its dense part is launched whenever this rank has it
-            reason = "it is tied, and other collectives run during backward"
-            self._dense_because = {name: reason for name, is_tied in tied.items() if is_tied}
+        if communicates:  # the trial must not run what admit would rule out
+            self._dense_because = {name: TIED_AND_SHARED for name in tied if tied[name]}
             tied = {name: False for name in tied if name not in self._dense_because}
         try:
             if tied:

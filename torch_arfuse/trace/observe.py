@@ -1,6 +1,7 @@
 """Watching real steps: the order of the gradients, and when each one exists."""
 
 import time
+import weakref
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -58,7 +59,7 @@ class Step:
     """For each tied table, the latest part of its gradient that was not from a look-up."""
     compute_end: Mark = None
     collectives: int = 0
-    """Launched on the model's group from the end of forward to the end of compute."""
+    """Launched on the model's group from the start of backward to the end of compute."""
     transfers: list[tuple[int, bool, Mark, Callable[[], Mark]]] = field(default_factory=list)
     """If watched: the group, whether it is a dense part, the launch, and what waits for the end."""
     end: Mark = None
@@ -72,7 +73,7 @@ class Recorder:
     ) -> None:
         self._clock = clock
         self._count_collectives = count_collectives
-        self._collectives_before = 0
+        self._collectives_before: int | None = None
         self._parameters = parameters
         self._handles: list[Any] = []
         self._step = Step(clock.mark())
@@ -96,8 +97,11 @@ class Recorder:
         self._step.input_shapes = tuple(t.shape for t in find_tensors(inputs) if not t.is_nested)
         self._step.forward_start = self._clock.mark()
 
-    def mark_forward_end(self) -> None:
-        self._collectives_before = self._count_collectives()
+    def mark_forward_end(self, output: object) -> None:
+        self._collectives_before = None
+        for node in {tensor.grad_fn for tensor in find_tensors(output)} if self._handles else ():
+            if node:
+                node.register_prehook(partial(_mark_backward_start, weakref.ref(self)))
         self._step.repeats = False
         self._step.ready.clear()  # those were from backwards under no_sync
         self._step.forward_end = self._clock.mark()
@@ -108,15 +112,26 @@ class Recorder:
     def mark_compute_end(self) -> None:
         if self._step.forward_end is not None:
             self._step.compute_end = self._clock.mark()
-            self._step.collectives = self._count_collectives() - self._collectives_before
+            if self._collectives_before is not None:
+                self._step.collectives = self._count_collectives() - self._collectives_before
+
+    def mark_backward_start(self) -> None:
+        if self._collectives_before is None:
+            self._collectives_before = self._count_collectives()
 
     def end_step(self) -> Step:
         self._step.end = self._clock.mark()
         return self._step
 
     def _mark_ready(self, name: str, parameter: Tensor) -> None:
+        self.mark_backward_start()
         self._step.repeats |= name in self._step.ready
         self._step.ready[name] = self._clock.mark()
+
+
+def _mark_backward_start(reference: Callable[[], Recorder | None], grads: object) -> None:
+    if recorder := reference():
+        recorder.mark_backward_start()
 
 
 def describe(name: str, parameter: Tensor, sparse: bool = False) -> Gradient:

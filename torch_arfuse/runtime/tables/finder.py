@@ -28,6 +28,8 @@ class Finder:
         self.weight = weight
         self.tied = tied
         self.accumulator = compat.accumulator(weight)
+        self.columns = slice(None)
+        """Those that the base keeps. A few are enough to estimate how many rows change."""
         self.idle = False
         """The coming step has no use for rows."""
         self.when_dense_part_exists: Callable[[], None] = lambda: None
@@ -77,6 +79,7 @@ class Finder:
             self._add_to_base(compat.plain(kept))
 
     def _add_to_base(self, part: Tensor) -> None:
+        part = part[:, self.columns]
         if (base := self._base_on_this_stream()) is not None:
             base.add_(part)
         else:  # a copy, because autograd or a hook may change theirs in place
@@ -97,7 +100,8 @@ class Finder:
         return self._base
 
     def _changed(self, gradient: Tensor) -> Mask:
-        return kernels.changed_rows(gradient, self._base).numpy()
+        compared = gradient if self._base is None else gradient[:, self.columns].contiguous()
+        return kernels.changed_rows(compared, self._base).numpy()
 
     def _watch(self, node: Node) -> None:
         if self.tied and not compat.is_lookup(node):

@@ -14,6 +14,8 @@ from .finder import Finder, users_of
 from .masks import Masks, packed
 from .witness import Witness
 
+_REHEARSED_COLUMNS = 4
+
 
 def candidates(module: nn.Module, graph: BackwardGraph) -> dict[str, bool]:
     """The parameters that forward looks rows up in, and for each whether it is tied."""
@@ -73,6 +75,7 @@ class Watch:
         self.follow(tied)
         self._samples = {name: [] for name in tied}
         for name, finder in self.finders.items():
+            finder.columns = slice(_REHEARSED_COLUMNS)
             finder.when_dense_part_exists = partial(mark_dense_part, name)
 
     def before_send(self, names: Iterable[str]) -> None:
