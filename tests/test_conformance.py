@@ -324,10 +324,7 @@ def test_random_models_plans_and_habits(seed):
     by_all, accumulates = shared.random() < 0.5, shared.random() < 0.5
 
     def gradient_of(parameter):
-        if parameter.grad is not None:
-            return parameter.grad.to_dense().clone()
-        # A rank that has joined keeps calling a parameter used, until its reducer is replaced.
-        return torch.zeros_like(parameter) if joins and unused else None
+        return None if parameter.grad is None else parameter.grad.to_dense().clone()
 
     histories = []
     for model in twins:

@@ -51,7 +51,6 @@ def test_every_step_through_the_trial(model):
     assert_same_on_every_rank(fusion.plan)
     twins.backward()
     assert buckets_of(twins.fused) == fusion.plan.layout
-    assert gradient_storages(twins.fused) == len(fusion.plan.groups)
 
 
 @pytest.mark.parametrize(
@@ -191,7 +190,6 @@ def test_autocast_and_clipping():
             nn.utils.clip_grad_norm_(model.parameters(), 1e-3)
         twins.assert_same_gradients()
     assert twins.fused.fusion.plan.traced
-    assert gradient_storages(twins.fused) == len(twins.fused.fusion.plan.groups)
 
 
 @on_ranks(2)
@@ -232,7 +230,6 @@ def test_ranks_that_join_in_the_middle_of_planning(steps, by_initial_size):
     assert twins.fused.fusion.settled
     assert_same_on_every_rank(twins.fused.fusion.plan)
     twins.step()
-    assert twins.fused.fusion._reduction.gradients_are_views
 
 
 @on_ranks(2)

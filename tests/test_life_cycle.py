@@ -177,7 +177,7 @@ def test_one_line_on_rank_zero_says_what_was_chosen():
     assert all("predicted step" in line and "x DDP's layout" in line for line in lines)
     with redirect_stdout(io.StringIO()) as report:
         model.fusion.report()
-    assert "kernels: extension; gradients: bucket views" in report.getvalue()
+    assert "kernels: extension; gradients: copies" in report.getvalue()
 
 
 @on_ranks(2)

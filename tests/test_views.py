@@ -3,13 +3,13 @@
 import copy
 from dataclasses import replace
 from functools import partial
-from itertools import accumulate
 
 import pytest
 import torch
-import torch.distributed as dist
 from torch import nn
+from torch.multiprocessing.reductions import StorageWeakRef
 from torch.nn.parallel import DistributedDataParallel
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import torch_arfuse as arfuse
 from ranks import device, on_ranks
@@ -129,14 +129,26 @@ def test_an_ordinary_loop_keeps_its_buffers(optimizer):
 
 
 def peak_bytes(wrap, make, views):
-    torch.manual_seed(dist.get_rank())
-    with torch.autograd.profiler.profile(profile_memory=True) as profile:
+    """Of the live tensors that operators have made, DDP's buckets among them."""
+    live, peak = {}, [0]
+
+    class Meter(TorchDispatchMode):
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            result = func(*args, **(kwargs or {}))
+            if type(result) is torch.Tensor and result.is_cpu and func.namespace == "aten":
+                storage = result.untyped_storage()
+                live[StorageWeakRef(storage)] = storage.nbytes()
+                for dead in [reference for reference in live if reference.expired()]:
+                    del live[dead]
+                peak[0] = max(peak[0], sum(live.values()))
+            return result
+
+    with Meter():
         model = wrap(make(), gradient_as_bucket_view=views)
         for _ in range(SETTLES_WITHIN):
             loss_of(model(batch())).backward()
             model.zero_grad()
-    events = sorted(profile.kineto_results.events(), key=lambda event: event.start_ns())
-    return max(accumulate(e.nbytes() for e in events if e.name() == "[memory]")), model
+    return peak[0], model
 
 
 def wide():

@@ -298,7 +298,7 @@ class Fusion:
             )
         closed = {ROWS: "a CUDA graph would replay one step's rows"}
         self.plan = admit(self.plan, Facts(closed))
-        self._reduction.use(self.plan.groups)
+        self._use(self.plan)
 
     def _price_routes(self, deterministic: bool) -> CostModel | None:
         size_bytes = sum(gradient.size_bytes for gradient in self._gradients)
@@ -323,10 +323,16 @@ class Fusion:
         if has_run or needs_a_step(plan, internals):
             if not (has_run or internals.static_graph):  # else DDP's own reducer runs that step
                 self.plan, self._state = self._admitted(plan), State.CHECKING
-                self._reduction.use(self.plan.groups)
+                self._use(self.plan)
             step = yield from first_step(self.peers, self._observer.start(), self._reduction)
             self._facts = self._facts.after(step, self.peers, internals)
         return plan
+
+    def _use(self, plan: Plan) -> None:
+        self._reduction.use(plan.groups)
+        # Gradients that are views would keep the old buckets alive beside the new.
+        if not self._reduction.views or all(p.grad is None for p in self._internals.parameters):
+            self._reduction.install_pending()
 
     def _admitted(self, plan: Plan) -> Plan:
         return admit(plan, replace(self._facts, closed_routes=self._routes.closed_because))
@@ -343,7 +349,7 @@ class Fusion:
             self._end_warmup()
             self.plan = plan = self._admitted(finished.value)
             if plan.groups:
-                self._reduction.use(plan.groups)
+                self._use(plan)
             self._routes.keep({*plan.routes, self.config.route} & self._routes.open.keys())
             self._state = State.SETTLED
             self._observer.open_window_if_due()

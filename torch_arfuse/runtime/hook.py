@@ -111,8 +111,9 @@ class GroupHook:
         return self._factor
 
 
-def _collect(transfers: Sequence[_Transfer]) -> None:
+def _collect(transfers: list[_Transfer]) -> None:
     with compat.label("wait for groups"):
         for transfer in transfers:
             transfer.sender.collect(transfer.bucket)
             transfer.result.set_result(transfer.bucket)
+    transfers.clear()  # autograd keeps our callback, and new buckets may be made before it ends

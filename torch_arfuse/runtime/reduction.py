@@ -63,11 +63,12 @@ class Reduction:
         return self._buckets is not None or self._pending is not None
 
     def use(self, groups: Sequence[Group]) -> None:
-        """Make DDP's buckets these groups, from the next step on."""
+        """Make DDP's buckets these groups at the next forward.
+
+        By then ``zero_grad`` and the backend have let go of the old buckets, so the two sets do
+        not take memory side by side.
+        """
         self._pending = groups
-        # Gradients that are views keep the old buckets alive, so wait for zero_grad, as DDP does.
-        if not (self.views and any(p.grad is not None for p in self._internals.parameters)):
-            self.install_pending()
 
     def install_pending(self) -> None:
         if (groups := self._pending) is None:

@@ -39,7 +39,14 @@ class Finder:
         self._edges: weakref.WeakSet[_Edge] = weakref.WeakSet()
         self._base: Tensor | None = None
         self._base_written: Any = None
+        self._base_version = 0
         self._base_fixed = False
+
+    @property
+    def _keeps_parts(self) -> bool:
+        """Whether autograd's own tensor can serve as the base, in place of a copy."""
+        is_whole = self.columns == slice(None)
+        return is_whole and not compat.has_foreign_hooks(self.weight)
 
     @property
     def dense_part_exists(self) -> bool:
@@ -76,14 +83,17 @@ class Finder:
     def _fix_base(self) -> None:
         self._base_fixed = True
         if (kept := self.weight.grad) is not None and not kept.is_sparse:
-            self._add_to_base(compat.plain(kept))
+            self._add_to_base(compat.plain(kept), may_keep=False)
 
-    def _add_to_base(self, part: Tensor) -> None:
-        part = part[:, self.columns]
-        if (base := self._base_on_this_stream()) is not None:
-            base.add_(part)
-        else:  # a copy, because autograd or a hook may change theirs in place
-            self._base = part.clone(memory_format=torch.contiguous_format)
+    def _add_to_base(self, part: Tensor, may_keep: bool) -> None:
+        base = self._base_on_this_stream()
+        if base is not None:
+            self._base = torch.add(base, part[:, self.columns]).contiguous()
+        elif may_keep and self._keeps_parts and part.is_contiguous():
+            self._base = part  # autograd changes nothing in place that has a second holder
+        else:
+            self._base = part[:, self.columns].clone(memory_format=torch.contiguous_format)
+        self._base_version = compat.identity_and_version(self._base)[1]
         if part.is_cuda:
             self._base_written = torch.cuda.current_stream(part.device).record_event()
 
@@ -100,6 +110,11 @@ class Finder:
         return self._base
 
     def _changed(self, gradient: Tensor) -> Mask:
+        if (
+            self._base is not None
+            and compat.identity_and_version(self._base)[1] != self._base_version
+        ):
+            return np.ones(len(gradient), np.bool_)
         compared = gradient if self._base is None else gradient[:, self.columns].contiguous()
         return kernels.changed_rows(compared, self._base).numpy()
 
@@ -122,7 +137,7 @@ class Finder:
             return
         for grad in (grads[outlet] for outlet in outlets):
             if grad is not None and not grad.is_sparse:
-                self._add_to_base(grad)
+                self._add_to_base(grad, may_keep=True)
         self._edges.discard(edge)
         if not self._edges:
             self._fix_base()

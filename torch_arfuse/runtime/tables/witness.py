@@ -52,6 +52,11 @@ class Witness(Finder):
             weakref.finalize(self, handle.remove)
 
     @property
+    def _keeps_parts(self) -> bool:
+        """Never: the stamp shows only what autograd adds in place."""
+        return False
+
+    @property
     def needs_graph(self) -> bool:
         return not self.idle
 
