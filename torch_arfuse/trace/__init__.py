@@ -1,7 +1,8 @@
 """Building the backward graph: from torch.fx, or from what real steps show."""
 
 from .capture import Capture, trace
-from .observe import Clock, Mark, Recorder, Step, describe, dtype_name, observed_graph, with_unused
+from .observe import Clock, Mark, Recorder, Step, describe, dtype_name
+from .order import observed_graph, with_unused
 from .tracer import Tracer
 
 __all__ = [

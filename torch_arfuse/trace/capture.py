@@ -22,7 +22,8 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from .. import compat
 from ..planning import BackwardGraph, Gradient
 from . import op_cost
-from .observe import describe, with_unused
+from .observe import describe
+from .order import with_unused
 
 MAX_OPERATORS = 200_000
 

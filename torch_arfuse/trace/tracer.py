@@ -7,7 +7,7 @@ from torch import nn
 
 from ..planning import BackwardGraph, Gradient
 from .capture import Capture
-from .observe import observed_graph
+from .order import observed_graph
 
 
 class Tracer:
