@@ -5,6 +5,8 @@ import numpy as np
 import pytest
 import torch
 from torch import nn
+from torch.utils.checkpoint import checkpoint
+from torch.utils.flop_counter import FlopCounterMode
 
 from torch_arfuse.compat import find_tensors
 from torch_arfuse.trace import capture, trace
@@ -63,6 +65,40 @@ def test_a_tied_weight_has_two_users_and_comes_last(autocast):
     assert graph.gradients[-1].name == "table.weight" and "head.weight" not in graph.by_name
     assert sorted(user.split("_")[0] for user in graph.gradients[-1].users) == ["embedding", "mm"]
     assert all(len(gradient.users) == 1 for gradient in graph.gradients[:-1])
+
+
+@pytest.mark.parametrize("frozen", [False, True])
+@pytest.mark.parametrize(
+    ("layer", "shape"),
+    [
+        (lambda: nn.Linear(64, 96), (8, 5, 64)),
+        (lambda: nn.Conv2d(64, 32, 5, stride=2, groups=2), (2, 64, 17, 17)),
+        (lambda: nn.ConvTranspose2d(64, 32, 4, stride=2, padding=1), (2, 64, 8, 8)),
+    ],
+)
+def test_flops_are_those_that_torch_counts_in_forward(layer, shape, frozen):
+    module, x = nn.Sequential(nn.PReLU(), layer().requires_grad_(not frozen)), torch.ones(shape)
+    with FlopCounterMode(display=False) as counter:
+        module(x)
+    expected = counter.get_total_flops() * (1 if frozen else 2)
+    assert trace(module, x).gradients[-1].flops == pytest.approx(expected, rel=0.02)
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_a_checkpoint_adds_its_forward_to_backward(reentrant):
+    class Recomputed(nn.Linear):
+        def forward(self, x):
+            return checkpoint(super().forward, x, use_reentrant=reentrant)
+
+    x = torch.ones(8, 64, requires_grad=True)
+    plain, recomputed = (trace(kind(64, 64), x).gradients[-1] for kind in (nn.Linear, Recomputed))
+    assert recomputed.flops == 1.5 * plain.flops
+
+
+def test_a_frozen_layer_counts_in_forward():
+    frozen = nn.Linear(512, 512).requires_grad_(False)
+    head, x = nn.Linear(512, 1), torch.ones(512, 512)
+    assert trace(nn.Sequential(frozen, head), x).forward_s > 10 * trace(head, x).forward_s
 
 
 def test_an_unused_parameter_sits_beside_its_neighbour():

@@ -1,6 +1,9 @@
 """The autograd engine and its nodes."""
 
+import functools
+import math
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -53,10 +56,65 @@ def is_lookup(node: Node) -> bool:
 
 def lookup_indices(node: Node) -> Tensor | None:
     """None if ``node`` is no dense look-up, or if reading them would run a saved-tensor hook."""
-    if not is_lookup(node) or node._saved_sparse:  # type: ignore[attr-defined]
+    if not is_lookup(node) or is_sparse(node):
         return None
     saved = node._raw_saved_indices  # type: ignore[attr-defined]
     return saved.data if saved.unpack_hook is None else None
+
+
+def is_sparse(lookup: Any) -> bool:
+    return bool(lookup._saved_sparse)
+
+
+def is_function(node: Node) -> bool:
+    """Whether ``node`` is the backward of an ``autograd.Function``, as a compiled region's is."""
+    return isinstance(node, torch.autograd.function.BackwardCFunction)
+
+
+def sequence_number(node: Any) -> int:
+    """Return the node's priority in backward. Accumulators have the highest."""
+    return int(node._sequence_nr())
+
+
+def result_sizes(node: Any) -> list[tuple[tuple[int, ...], int]]:
+    """Return the shape and the bytes of each result of the node's forward operator."""
+    sizes: list[tuple[tuple[int, ...], int]] = []
+    for result in node._input_metadata:
+        try:
+            shape = () if result.is_nested_tensor else tuple(result.shape)
+            sizes.append((shape, math.prod(shape) * result.dtype.itemsize))
+        except RuntimeError:  # a result that has no gradient
+            sizes.append(((), 0))
+    return sizes
+
+
+def saving(node: Any) -> tuple[bool, bool]:
+    """Whether ``node`` saves tensors, and whether a checkpoint recomputes them. Unpacks none."""
+    names = () if is_function(node) else _saved_names(type(node))  # type: ignore[arg-type]
+    for name in names:
+        try:
+            hook = getattr(getattr(node, name), "unpack_hook", None)
+        except RuntimeError:  # a list that an earlier backward has freed
+            break
+        if hook is not None:
+            return True, getattr(hook, "__module__", "") == "torch.utils.checkpoint"
+    return bool(names), False
+
+
+@functools.cache
+def _saved_names(node_type: type) -> tuple[str, ...]:
+    return tuple(name for name in dir(node_type) if name.startswith("_raw_saved_"))
+
+
+def saved_shape(node: Node, name: str) -> tuple[int, ...] | None:
+    """Return the shape of a saved tensor, or None if a hook has packed it into something else."""
+    data = getattr(node, f"_raw_saved_{name}").data
+    return tuple(data.shape) if isinstance(data, Tensor) and data.dim() > 2 else None
+
+
+def convolution_options(node: Any) -> tuple[tuple[int, ...], bool]:
+    """Return a convolution's stride, and whether it is transposed."""
+    return node._saved_stride, node._saved_transposed
 
 
 def hook_counter(handle: RemovableHandle) -> Callable[[], int]:

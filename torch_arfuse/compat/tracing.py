@@ -4,11 +4,13 @@ import contextlib
 import sys
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
+from unittest import mock
 
 import torch
 from torch import Tensor
 from torch._subclasses.fake_tensor import FakeCopyMode, FakeTensorMode
 from torch.nn.parallel.distributed import _find_tensors
+from torch.utils import checkpoint
 from torch.utils._python_dispatch import TorchDispatchMode
 
 _F = TypeVar("_F", bound=Callable[..., Any])
@@ -49,6 +51,15 @@ def compiled_code_runs_eagerly() -> Iterator[None]:
         torch._dynamo.config.patch(error_on_nested_fx_trace=False),
     ):
         yield
+
+
+def checkpoints_are_not_reentrant() -> contextlib.AbstractContextManager[Any]:
+    """Turn reentrant checkpoints into the other kind, whose operators the autograd graph shows."""
+
+    def apply(function: Callable[..., Any], _: bool, *args: Any) -> Any:
+        return checkpoint.checkpoint(function, *args, use_reentrant=False)
+
+    return mock.patch.object(checkpoint.CheckpointFunction, "apply", apply)
 
 
 def uncompiled(module: torch.nn.Module) -> torch.nn.Module:

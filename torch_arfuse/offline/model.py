@@ -16,7 +16,8 @@ from torch.overrides import TorchFunctionMode
 
 from ..planning import BackwardGraph
 from ..runtime.log import one_line
-from ..trace import Capture, describe
+from ..trace import describe
+from ..trace.capture import trace_on_fakes
 from ..trace.op_cost import Roofline
 
 
@@ -76,7 +77,7 @@ class Model:
             torch.autocast("cpu", enabled=autocast),
             _FusedAttention(),
         ):
-            return Capture(self.args, self.kwargs).graph(self.module, gradients, roofline)
+            return trace_on_fakes(self.module, self.args, self.kwargs, gradients, roofline)
 
 
 class _FusedAttention(TorchFunctionMode):

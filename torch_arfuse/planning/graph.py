@@ -1,8 +1,9 @@
 """The backward-order graph: when each gradient exists, and how large it is."""
 
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
+from typing import Any
 
 Layout = tuple[tuple[str, ...], ...]
 """Parameter names by group, in the order that the groups are sent."""
@@ -25,7 +26,7 @@ class Gradient:
     size_bytes: int
     sparse: bool = False
     users: tuple[str, ...] = ()
-    """The forward operators that read the parameter, looking through views and casts."""
+    """The fx nodes of the operators that read the parameter, looking through views and casts."""
     flops: float = 0.0
     """Arithmetic that backward does before this gradient exists."""
     traffic_bytes: float = 0.0
@@ -33,7 +34,7 @@ class Gradient:
     ready_s: float = 0.0
     """From the start of backward, with no communication running."""
     lookups: int = 0
-    """The number of indices that forward looks up in this parameter."""
+    """The number of indices that forward looks up in this parameter; an estimate if hidden."""
     dense_ready_s: float | None = None
     """If it has other users too: when their part of the gradient exists."""
     route: str = ""
@@ -59,9 +60,11 @@ class BackwardGraph:
     outside_s: float = 0.0
     """The rest of a step: forward, the optimizer and the wait for data."""
     untraced_because: str = ""
-    """Empty if torch.fx built the graph; otherwise the order is the observed one."""
+    """Empty if the step was traced; otherwise only the observed order is known."""
     forward_s: float = 0.0
     """Forward's part of ``outside_s``."""
+    fx: Any = field(default=None, compare=False, repr=False)
+    """The ``torch.fx.Graph`` of backward, for printing. None if the step was not traced."""
 
     @cached_property
     def by_name(self) -> Mapping[str, Gradient]:

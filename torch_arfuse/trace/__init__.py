@@ -1,12 +1,11 @@
-"""Building the backward graph: from torch.fx, or from what real steps show."""
+"""Building the backward graph from a step's autograd graph, and timing real steps."""
 
-from .capture import Capture, trace
+from .capture import trace
 from .observe import Clock, Mark, Recorder, Step, describe, dtype_name
-from .order import observed_graph, with_unused
+from .order import with_unused
 from .tracer import Tracer
 
 __all__ = [
-    "Capture",
     "Clock",
     "Mark",
     "Recorder",
@@ -14,7 +13,6 @@ __all__ = [
     "Tracer",
     "describe",
     "dtype_name",
-    "observed_graph",
     "trace",
     "with_unused",
 ]

@@ -1,7 +1,7 @@
-"""Capturing forward and backward as one torch.fx graph, without touching the model.
+"""Tracing a model with no job: its forward runs on a deep copy whose tensors are fake.
 
-The trace runs on a deep copy whose tensors are fake: shapes with no memory. Whatever forward does
-to its buffers, attributes and inputs, it does to the copy.
+Fake tensors are shapes with no memory. Whatever forward does to its buffers, attributes and inputs,
+it does to the copy. A live job never comes here.
 """
 
 import contextlib
@@ -16,14 +16,15 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor, fx, nn
-from torch.fx.experimental.proxy_tensor import make_fx
+from torch import nn
+from torch.utils.flop_counter import flop_registry
 
 from .. import compat
+from ..compat.tracing import checkpoints_are_not_reentrant
 from ..planning import BackwardGraph, Gradient
-from . import op_cost
 from .observe import describe
-from .order import with_unused
+from .op_cost import Roofline, roofline
+from .tracer import Tracer
 
 MAX_OPERATORS = 200_000
 
@@ -31,65 +32,54 @@ MAX_OPERATORS = 200_000
 def trace(module: nn.Module, /, *args: Any, **kwargs: Any) -> BackwardGraph:
     """The graph of ``module(*args, **kwargs)``. Raises if the module cannot be traced."""
     trainable = [describe(n, p) for n, p in module.named_parameters() if p.requires_grad]
-    return Capture(args, kwargs).graph(module, trainable)
+    return trace_on_fakes(module, args, kwargs, trainable)
 
 
-class Capture:
-    """Takes the inputs before the real forward can change them, and traces after it.
+def trace_on_fakes(
+    module: nn.Module,
+    args: Sequence[Any],
+    kwargs: Mapping[str, Any],
+    gradients: Sequence[Gradient],
+    rates: Roofline | None = None,
+) -> BackwardGraph:
+    """Run the tracer over one forward of a fake copy of ``module``."""
+    mode = compat.fake_tensor_mode()
+    memo = _without_user_hooks(module) | _meta_on_cpu(module, mode)
+    with warnings.catch_warnings(), compat.FakeCopyMode(mode):
+        warnings.simplefilter("ignore")
+        twin, args, kwargs = copy.deepcopy((module, args, kwargs), memo)
+    for real, copied in zip(module.modules(), twin.modules(), strict=True):
+        if real.forward is copied.forward:
+            raise ValueError(f"a {type(real).__name__}'s forward was replaced by a closure")
+    if not gradients:
+        raise ValueError("the module has no trainable parameter")
+    device = twin.get_parameter(gradients[0].name).device
+    guard = _Guard(module, rates or roofline(device.type))
+    tracer = Tracer(twin, gradients, device.type, rates)
+    with _isolated(device), _without_logged_errors(), mode:
+        tracer.before_forward(args, kwargs)
+        with guard:
+            output = twin(*args, **kwargs)
+        tracer.after_forward(output)
+    graph = tracer.graph(())
+    if graph.untraced_because:
+        raise ValueError(graph.untraced_because.removeprefix("ValueError: "))
+    if not any(gradient.users for gradient in graph.gradients):
+        raise ValueError("no parameter of the module reaches its output")
+    forward_s = graph.forward_s + guard.frozen_s
+    return replace(graph, forward_s=forward_s, outside_s=forward_s)
 
-    By then, whatever forward builds lazily or caches globally is real, so no fake can end up there.
-    """
 
-    def __init__(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
-        self._mode = compat.fake_tensor_mode()
-        self._args, self._kwargs = self._fake_copy((args, kwargs), {})
-
-    def graph(
-        self,
-        module: nn.Module,
-        gradients: Sequence[Gradient],
-        roofline: op_cost.Roofline | None = None,
-    ) -> BackwardGraph:
-        twin = self._fake_copy(module, _without_user_hooks(module) | self._meta_on_cpu(module))
-        for real, copied in zip(module.modules(), twin.modules(), strict=True):
-            if real.forward is copied.forward:
-                raise ValueError(f"a {type(real).__name__}'s forward was replaced by a closure")
-        by_name = dict(twin.named_parameters())
-        live = [gradient for gradient in gradients if by_name[gradient.name].requires_grad]
-        parameters = [by_name[gradient.name] for gradient in live]
-        device_type = parameters[0].device.type
-
-        def step(*_: Tensor) -> tuple[Tensor, Sequence[Tensor | None]]:
-            with _Guard(module):
-                output = twin(*self._args, **self._kwargs)
-                outputs = [tensor for tensor in compat.find_tensors(output) if tensor.requires_grad]
-                if not outputs:
-                    raise ValueError("forward returns no tensor that requires a gradient")
-                seeds = [torch.ones_like(tensor) for tensor in outputs]
-                with torch.autocast(device_type, enabled=False):
-                    grads = torch.autograd.grad(outputs, parameters, seeds, allow_unused=True)
-            return seeds[0], grads
-
-        with _isolated(parameters[0].device), _without_logged_errors(), self._mode:
-            joint = make_fx(step)(*parameters).graph
-        graph = _backward_graph(joint, live, roofline or op_cost.roofline(device_type))
-        return replace(graph, gradients=with_unused(graph.gradients, gradients))
-
-    def _meta_on_cpu(self, module: nn.Module) -> dict[int, Any]:
-        """A deepcopy memo, so that a model built with no memory meets its inputs on one device."""
-        memo: dict[int, Any] = {}
-        with self._mode:
-            for real in (*module.parameters(), *module.buffers()):
-                if real.is_meta:
-                    fake = torch.empty_strided(real.shape, real.stride(), dtype=real.dtype)
-                    is_weight = isinstance(real, nn.Parameter)
-                    memo[id(real)] = nn.Parameter(fake, real.requires_grad) if is_weight else fake
-        return memo
-
-    def _fake_copy(self, value: Any, memo: dict[int, Any]) -> Any:
-        with warnings.catch_warnings(), compat.FakeCopyMode(self._mode):
-            warnings.simplefilter("ignore")
-            return copy.deepcopy(value, memo)
+def _meta_on_cpu(module: nn.Module, mode: compat.FakeTensorMode) -> dict[int, Any]:
+    """A deepcopy memo, so that a model built with no memory meets its inputs on one device."""
+    memo: dict[int, Any] = {}
+    with mode:
+        for real in (*module.parameters(), *module.buffers()):
+            if real.is_meta:
+                fake = torch.empty_strided(real.shape, real.stride(), dtype=real.dtype)
+                is_weight = isinstance(real, nn.Parameter)
+                memo[id(real)] = nn.Parameter(fake, real.requires_grad) if is_weight else fake
+    return memo
 
 
 def _without_user_hooks(module: nn.Module) -> dict[int, Any]:
@@ -117,7 +107,8 @@ def _isolated(device: torch.device) -> Iterator[None]:
         with (
             torch.random.fork_rng([device] if device.type == "cuda" else []),
             torch.enable_grad(),
-            torch.autograd.graph.saved_tensors_hooks(lambda x: x, lambda x: x),
+            torch.autograd.graph.saved_tensors_hooks(torch.detach, lambda x: x),
+            checkpoints_are_not_reentrant(),
             compat.compiled_code_runs_eagerly(),
             warnings.catch_warnings(),
         ):
@@ -146,76 +137,24 @@ def _without_logged_errors() -> Iterator[None]:
 class _Guard(compat.TorchDispatchMode):
     """Stops a trace that reaches the real model through a closure, or would take minutes."""
 
-    def __init__(self, module: nn.Module) -> None:
+    def __init__(self, module: nn.Module, rates: Roofline) -> None:
         super().__init__()
+        self.frozen_s = 0.0
+        """The time of the products and convolutions that leave no autograd node to walk."""
+        self._rates = rates
         self._real = {id(tensor) for tensor in (*module.parameters(), *module.buffers())}
         self._count = 0
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if not self._real.isdisjoint(map(id, compat.find_tensors((args, kwargs)))):
+        inputs = compat.find_tensors((args, kwargs))
+        if not self._real.isdisjoint(map(id, inputs)):
             raise ValueError("forward reaches the model through a closure or a global")
         self._count += func.namespace != "prim"
         if self._count > MAX_OPERATORS:
-            raise ValueError(f"a step has more than {MAX_OPERATORS:,} operators")
-        return func(*args, **(kwargs or {}))
-
-
-def _backward_graph(
-    joint: fx.Graph, gradients: Sequence[Gradient], roofline: op_cost.Roofline
-) -> BackwardGraph:
-    """The nodes of ``joint`` are in the order that they ran, and backward starts at the seed."""
-    nodes = list(joint.nodes)
-    seed, grads = joint.process_outputs(nodes[-1].args[0])
-    forward = set(nodes[: nodes.index(seed)])
-    forward_s = flops = traffic_bytes = backward_s = 0.0
-    before: dict[fx.Node, tuple[float, float, float]] = {}
-    for node in nodes:
-        if work := op_cost.work(node):
-            if node in forward:
-                forward_s += roofline.time_s(*work)
-            else:
-                flops, traffic_bytes = flops + work[0], traffic_bytes + work[1]
-                backward_s += roofline.time_s(*work)
-        before[node] = flops, traffic_bytes, backward_s
-    position = {node: index for index, node in enumerate(nodes)}
-    used = [row for row in zip(gradients, nodes, grads, strict=False) if row[2] is not None]
-    if not used:
-        raise ValueError("no parameter of the module reaches its output")
-    timed = []
-    for gradient, source, grad in sorted(used, key=lambda row: position[row[2]]):
-        lookups = sum(op_cost.indices_looked_up(user) for user in source.users if user in forward)
-        dense_s = [before[part][2] for part in _terms(grad) if not op_cost.is_lookup_backward(part)]
-        timed.append(
-            replace(
-                gradient,
-                users=tuple(user.name for user in _users(source, forward)),
-                flops=before[grad][0],
-                traffic_bytes=before[grad][1],
-                ready_s=before[grad][2],
-                lookups=lookups,
-                dense_ready_s=max(dense_s) if lookups and dense_s else None,
-            )
-        )
-    return BackwardGraph(tuple(timed), backward_s, forward_s, forward_s=forward_s)
-
-
-def _terms(grad: fx.Node) -> list[fx.Node]:
-    """What autograd adds up to make a gradient."""
-    terms, sums = [], [grad]
-    while sums:
-        node = sums.pop()
-        if op_cost.is_sum(node):
-            sums += node.all_input_nodes
-        else:
-            terms.append(node)
-    return terms
-
-
-def _users(node: fx.Node, forward: set[fx.Node]) -> Iterator[fx.Node]:
-    for user in node.users:
-        if user not in forward:
-            continue
-        if op_cost.is_view(user) or op_cost.is_cast(user):
-            yield from _users(user, forward)
-        else:
-            yield user
+            raise ValueError(f"a forward has more than {MAX_OPERATORS:,} operators")
+        result = func(*args, **(kwargs or {}))
+        recorded = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in inputs)
+        if not recorded and (formula := flop_registry.get(func.overloadpacket)):
+            flops = formula(*args, **(kwargs or {}), out_val=result)
+            self.frozen_s += self._rates.time_s(flops, sum(t.numel() * t.itemsize for t in inputs))
+        return result

@@ -1,28 +1,27 @@
 """Placing gradients by the order in which a real backward produces them."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from functools import partial
-from itertools import accumulate
 
-from ..planning import BackwardGraph, Gradient
-from .op_cost import roofline
-
-# With no trace and no clock, each byte of gradient is taken to cost this much memory traffic.
-_ASSUMED_TRAFFIC_PER_BYTE = 100
+from ..planning import Gradient
+from .op_cost import Roofline, hidden_traffic_bytes
 
 
-def observed_graph(
-    gradients: Sequence[Gradient], order: Sequence[str], device_type: str, untraced_because: str
-) -> BackwardGraph:
-    """The graph of a model that could not be traced: its order, with work guessed from sizes."""
-    by_name = {gradient.name: gradient for gradient in gradients}
-    seen = [by_name[name] for name in order] or list(reversed(gradients))
-    time_s = partial(roofline(device_type).time_s, 0)
-    ready_s = accumulate(time_s(g.size_bytes * _ASSUMED_TRAFFIC_PER_BYTE) for g in seen)
-    seen = [replace(g, ready_s=at_s) for g, at_s in zip(seen, ready_s, strict=True)]
-    backward_s = seen[-1].ready_s
-    return BackwardGraph(with_unused(seen, gradients), backward_s, backward_s / 2, untraced_because)
+def in_order(
+    order: Sequence[Gradient], walked: Mapping[str, Gradient], rates: Roofline
+) -> list[Gradient]:
+    """Give ``order`` rising ready times: the walk's, with room for gradients that it missed."""
+    times_s = iter(sorted(walked[g.name].ready_s for g in order if g.name in walked))
+    placed, walked_s, hidden_s = [], 0.0, 0.0
+    for gradient in order:
+        if gradient.name in walked:
+            walked_s = next(times_s)
+        else:
+            hidden_s += rates.time_s(0, hidden_traffic_bytes(gradient.size_bytes))
+        dense_s = gradient.dense_ready_s
+        dense_s = None if dense_s is None else min(dense_s, walked_s) + hidden_s
+        placed.append(replace(gradient, ready_s=walked_s + hidden_s, dense_ready_s=dense_s))
+    return placed
 
 
 def with_unused(seen: Sequence[Gradient], defined: Sequence[Gradient]) -> tuple[Gradient, ...]:

@@ -19,19 +19,10 @@ _REHEARSED_COLUMNS = 4
 
 def candidates(module: nn.Module, graph: BackwardGraph) -> dict[str, bool]:
     """The parameters that forward looks rows up in, and for each whether it is tied."""
-    if graph.untraced_because:
-        owners = [(m, p) for m in module.modules() for p in m.parameters(recurse=False)]
-        lookups = {id(p) for m, p in owners if isinstance(m, nn.Embedding)}
-        others = {id(p) for m, p in owners if not isinstance(m, nn.Embedding)}
-        found = {n: id(p) in others for n, p in module.named_parameters() if id(p) in lookups}
-    else:
-        found = {g.name: g.dense_ready_s is not None for g in graph.gradients if g.lookups}
     return {
-        name: tied
-        for name, tied in found.items()
-        if name in graph.by_name
-        and not graph.by_name[name].sparse
-        and is_table(module.get_parameter(name))
+        g.name: g.dense_ready_s is not None
+        for g in graph.gradients
+        if g.lookups and not g.sparse and is_table(module.get_parameter(g.name))
     }
 
 
