@@ -17,9 +17,10 @@ from torch.utils.checkpoint import checkpoint
 
 import torch_arfuse as arfuse
 from language import Language, tokens
-from ranks import device, on_ranks
+from ranks import on_ranks
 from torch_arfuse.runtime.tables.watch import candidates
 from torch_arfuse.trace import Tracer, describe
+from torch_arfuse.trace import tracer as walks
 from twins import SMALL_GROUPS, WIDTH, Twins, batch, loss_of, mlp
 
 SIDE_LOSSES, MASKS, GENERATORS, CALLS = [], {}, {}, []
@@ -229,10 +230,12 @@ def test_the_tracer_keeps_no_activation_alive():
         gc.enable()
 
 
+@pytest.mark.parametrize("rank", [0, 1])
 @on_ranks(2)
-def test_a_failure_of_the_walk_leaves_the_observed_order():
-    twins = Twins(mlp().to(device()), SMALL_GROUPS)
-    with mock.patch("torch_arfuse.trace.tracer.Walk", side_effect=ZeroDivisionError("oops")):
+def test_a_failure_of_the_walk_on_one_rank_does_not_stop_planning(rank):
+    twins = Twins(mlp(), SMALL_GROUPS)
+    broken = mock.Mock(side_effect=ZeroDivisionError("oops"))
+    with mock.patch.object(walks, "Walk", broken if dist.get_rank() == rank else walks.Walk):
         twins.train(16)
     plan = twins.fused.fusion.plan
-    assert not plan.traced and "oops" in plan.summary() and twins.fused.fusion.graph.fx is None
+    assert len(plan.groups) > 1 and plan.traced == (rank != 0) != ("oops" in plan.summary())
