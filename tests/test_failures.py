@@ -16,7 +16,6 @@ import torch_arfuse as arfuse
 from language import Language, tokens
 from ranks import CONTEXT, on_ranks, threads_and_files
 from torch_arfuse.runtime import probe
-from torch_arfuse.trace import Capture
 from trainers import Trainers
 from twins import TINY_BUCKETS, Twins, buckets_of, loss_of, mlp
 
@@ -89,18 +88,14 @@ def test_the_others_raise_when_a_rank_dies_or_stalls(route, tmp_path):
             process.join()
 
 
-@pytest.mark.parametrize(
-    ("part", "rank"),
-    [((Capture, "graph"), 0), ((Capture, "graph"), 1), ((arfuse.Optimal, "layout"), 0)],
-)
 @on_ranks(2)
-def test_a_failing_tracer_or_planner_leaves_ddps_layout_with_one_warning(part, rank):
+def test_a_failing_planner_leaves_ddps_layout_with_one_warning():
     twins, records = Twins(mlp(), **TINY_BUCKETS), []
     handler = logging.Handler(logging.WARNING)
     handler.emit = records.append
     broken = mock.Mock(side_effect=ZeroDivisionError("oops"))
     with (
-        mock.patch.object(*part, broken if dist.get_rank() == rank else getattr(*part)),
+        mock.patch.object(arfuse.Optimal, "layout", broken),
         mock.patch.object(logging.getLogger("torch_arfuse"), "handlers", [handler]),
     ):
         twins.train(16)

@@ -79,7 +79,7 @@ def test_accumulation_under_no_sync(views):
             twins.step()
     assert twins.fused.fusion.settled
     twins.backward()
-    expected = 8 if views is False else len(twins.fused.fusion.plan.groups)
+    expected = len(twins.fused.fusion.plan.groups) if views else 8
     assert gradient_storages(twins.fused) == expected
 
 

@@ -145,12 +145,12 @@ class DataDependent(Branches):
 
 @pytest.mark.parametrize("deterministic", [False, True])
 @on_ranks(2)
-def test_an_untraceable_model_is_planned_from_its_observed_order(deterministic):
+def test_a_model_that_branches_on_data_is_traced(deterministic):
     torch.use_deterministic_algorithms(deterministic)
     twins = Twins(DataDependent(), SMALL_GROUPS)
     twins.train(16)
     plan = twins.fused.fusion.plan
-    assert not plan.traced and "observed order" in plan.summary()
+    assert plan.traced
     order = [name for names in plan.layout for name in names if name.endswith("weight")]
     modules = ["never", "head", "branches.2", "branches.1", "branches.0", "stem"]
     assert order == [f"{module}.weight" for module in modules]
@@ -182,7 +182,7 @@ def test_one_line_on_rank_zero_says_what_was_chosen():
 
 @on_ranks(2)
 def test_a_settled_step_is_the_plans_allreduces_and_nothing_else():
-    model = arfuse.FusedDDP(mlp(), config=SMALL_GROUPS)
+    model = arfuse.FusedDDP(mlp(), config=SMALL_GROUPS, gradient_as_bucket_view=True)
     settle(model)
     plan = model.fusion.plan
     with (

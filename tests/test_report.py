@@ -75,6 +75,7 @@ def test_a_window_finds_the_slowest_rank_and_costs_nothing_outside(tmp_path):
             model.zero_grad()
             loss_of(model(tokens())).backward()
 
+    train(1)
     no_clock = mock.patch("torch_arfuse.trace.Clock.mark", side_effect=AssertionError)
     with pytest.raises(RuntimeError, match="no step has been recorded"):
         model.fusion.report(quiet=True).save_trace(tmp_path / "none")

@@ -106,6 +106,7 @@ def test_with_rows_a_narrow_wire_sparse_gradients_and_sharding(name):
             plan=replace(plan, groups=groups), topology=islands(), wire_dtype=wire_dtype
         )
         twins = Twins(module, saved, tolerance=wire_dtype and 0.05)
+        run(twins, lambda model: loss_of(model(tokens())).backward())  # the plan is admitted
         with message_sizes() as sent_flat:
             for _ in range(2):
                 run(twins, lambda model: loss_of(model(tokens())).backward())

@@ -49,13 +49,13 @@ def test_the_trace_finds_tables(tied):
     assert not tied or table.dense_ready_s < graph.by_name["body.2.weight"].ready_s
 
 
-class Untraceable(Language):
+class Branching(Language):
     def forward(self, tokens):
         return super().forward(tokens, lookups=1 + int(tokens.min() < 0))
 
 
 @TIED
-@pytest.mark.parametrize("kind", [Language, Untraceable])
+@pytest.mark.parametrize("kind", [Language, Branching])
 @pytest.mark.parametrize("method", ["scan", "witness"])
 @on_ranks(2, gpu=True)
 def test_rows_are_chosen_unaided(method, kind, tied):
@@ -65,7 +65,7 @@ def test_rows_are_chosen_unaided(method, kind, tied):
     # On so slow a link a tied table's dense part cannot hide, so its rows would only add to it.
     assert group.route == ("flat" if tied else "rows")
     assert tied == ("no faster" in plan.summary())
-    assert plan.traced == (kind is Language)
+    assert plan.traced
 
 
 @TIED

@@ -247,9 +247,10 @@ class Fusion:
             self._sharding.after_forward(self._synchronising)
         if not torch.is_grad_enabled():
             return
+        repeats = self._accumulating and not self._synchronising
         self._awaiting_backward |= self._synchronising
         self._accumulating |= not self._synchronising
-        if self._warmup and self._warmup.tracer:
+        if self._warmup and self._warmup.tracer and not repeats:
             with label("trace"):
                 self._warmup.tracer.after_forward(output)
         if self._awaiting_backward:
