@@ -82,7 +82,8 @@ BASIC = {
 }
 SHARDED = {
     "arfuse sharded": Contender(
-        arfuse.FusedDDP, lambda model: arfuse.ShardedOptimizer(model, AdamW, **_SETTINGS)
+        arfuse.FusedDDP,
+        lambda model: arfuse.ShardedOptimizer(model, AdamW, overlap=True, **_SETTINGS),
     ),
     "ZeroRedundancyOptimizer": Contender(
         ddp_with_views().wrap,

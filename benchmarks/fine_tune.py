@@ -35,7 +35,7 @@ def losses(run: str, name: str, batches: Tensor) -> list[float]:
         model = arfuse.FusedDDP(module, config=arfuse.Config(route="rows"))
     optimizer: torch.optim.Optimizer
     if run.endswith("sharded"):
-        optimizer = arfuse.ShardedOptimizer(model, AdamW, lr=5e-5, fused=True)
+        optimizer = arfuse.ShardedOptimizer(model, AdamW, overlap=True, lr=5e-5, fused=True)
     else:
         optimizer = AdamW(model.parameters(), lr=5e-5, fused=True)
 

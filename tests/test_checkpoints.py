@@ -1,8 +1,11 @@
-"""A sharded optimizer's state goes through torch.distributed.checkpoint, to any world size."""
+"""A sharded optimizer's state is saved in shares or whole, and loads at any world size."""
 
 import copy
 import io
+import pickle
+from multiprocessing.reduction import ForkingPickler
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -13,8 +16,8 @@ from torch.distributed.checkpoint.state_dict import StateDictOptions, get_state_
 
 import torch_arfuse as arfuse
 from ranks import from_every_rank, on_ranks
-from trainers import Trainers
-from twins import SMALL_GROUPS, Branches, mlp
+from trainers import PLACES, Trainers
+from twins import SMALL_GROUPS, Branches, ConvNet, assert_close, mlp
 
 VERSION_1 = Path(__file__).parent / "data" / "optimizer_v1"
 UNUSED = {"find_unused_parameters": True}
@@ -82,7 +85,9 @@ def test_a_plain_optimizers_state_and_a_full_state_dict():
 def test_state_that_does_not_fit_is_refused_with_nothing_lost():
     trainers = Trainers(mlp())
     trainers.train(3)
-    torch.save(trainers.sharded.state_dict(), file := io.BytesIO())
+    # An earlier release let each rank save its own share to a file.
+    with mock.patch("torch_arfuse.optimizer.checkpoint._OnlyAShare", None):
+        torch.save(trainers.sharded.state_dict(), file := io.BytesIO())
     files = from_every_rank(file.getvalue())
     own, other = (
         torch.load(io.BytesIO(files[rank]), weights_only=False)
@@ -102,6 +107,77 @@ def test_state_that_does_not_fit_is_refused_with_nothing_lost():
     trainers.sharded.load_state_dict(own)
     trainers.train(2)
     trainers.assert_same_weights()
+
+
+def assert_same_state(ours, theirs):
+    assert ours["param_groups"] == theirs["param_groups"]
+    assert ours["state"].keys() == theirs["state"].keys()
+    for number, state in theirs["state"].items():
+        assert list(ours["state"][number]) == list(state)
+        for key, value in state.items():
+            own = ours["state"][number][key]
+            assert type(own) is torch.Tensor and own.is_cpu and own.stride() == value.stride()
+            assert_close(own, value.cpu(), key, 2e-4)
+
+
+@pytest.mark.parametrize("place", PLACES)
+@on_ranks(3, 1, gpu=True)
+def test_the_full_state_dict_is_the_plain_optimizers(place):
+    for kind, defaults in ((optim.AdamW, {}), (optim.NAdam, {}), (optim.SGD, {"momentum": 0.9})):
+        module = ConvNet().to(memory_format=torch.channels_last)
+        module.layers[0].bias = None  # its gradient is rounding noise
+        module.head.bias.requires_grad_(False)
+        trainers = Trainers(
+            module, kind, lambda m: m.named_parameters(), **PLACES[place], **defaults
+        )
+        assert_same_state(trainers.sharded.full_state_dict(), trainers.plain.state_dict())
+        trainers.train(3)
+        full, expected = (
+            trainers.sharded.full_state_dict(),
+            copy.deepcopy(trainers.plain.state_dict()),
+        )
+        weights = copy.deepcopy(trainers.stock.state_dict())
+        trainers.train(1)
+        assert_same_state(full, expected)  # it is a copy
+
+        torch.save(full, file := io.BytesIO())
+        for model, optimizer in trainers:
+            model.load_state_dict(weights)
+            optimizer.load_state_dict(torch.load(io.BytesIO(file.getvalue()), weights_only=True))
+        trainers.train(2)
+        trainers.assert_same_weights()
+
+
+@on_ranks(2, gpu=True)
+def test_saving_a_share_as_the_whole_is_refused():
+    trainers = Trainers(mlp())
+    trainers.train(2)
+    state = trainers.sharded.state_dict()
+    moved = get_state_dict(trainers.fused, trainers.sharded)[1]
+    shares = [state, {"nested": state["state"]}, copy.deepcopy(state), moved]
+    shares.append(state["state"][0]["exp_avg"].detach().cpu().clone())
+    for share in shares if dist.get_rank() == 0 else ():
+        for save in (torch.save, pickle.dump):
+            with pytest.raises(RuntimeError, match=r"full_state_dict.*distributed\.checkpoint"):
+                save(share, io.BytesIO())
+
+
+@pytest.mark.parametrize("writer", ["thread", "process"])
+@on_ranks(2)
+def test_an_asynchronous_save(writer, tmp_path):
+    trainers = Trainers(mlp())
+    trainers.train(2)
+    state = {"optimizer": trainers.sharded}
+    if writer == "thread":
+        dcp.async_save(state, checkpoint_id=tmp_path).result()
+    else:  # a worker cannot have children, so this is only the hand-over to one
+        ForkingPickler.dumps(
+            copy.deepcopy(trainers.sharded.state_dict())["state"][0]["exp_avg"].device_mesh
+        )
+        dcp.save(state, checkpoint_id=tmp_path)
+    trainers.sharded.state.clear()
+    dcp.load(state, checkpoint_id=tmp_path)
+    assert_same_state(trainers.sharded.full_state_dict(), trainers.plain.state_dict())
 
 
 def version_1_optimizers():

@@ -22,7 +22,7 @@ while not model.fusion.settled:
     model(torch.full((1, 1), float(dist.get_rank()))).sum().backward()
     assert model.module.weight.grad.item() == 0.5
 print(f"{arfuse.__file__} kernels: {model.fusion.kernels.name}")
-optimizer = arfuse.ShardedOptimizer(model, torch.optim.SGD, lr=0.1)
+optimizer = arfuse.ShardedOptimizer(model, torch.optim.SGD, overlap=True, lr=0.1)
 for _ in range(4):  # and exit with weights in flight
     model(torch.ones(1, 1)).sum().backward()
     optimizer.step()

@@ -67,7 +67,9 @@ def test_replan_from_a_saved_plan_with_rows_and_another_route():
 
 @on_ranks(2, gpu=True)
 def test_replan_between_backward_and_a_sharded_step():
-    trainers = Trainers(mlp(), config=SMALL_GROUPS, ddp={"gradient_as_bucket_view": True})
+    trainers = Trainers(
+        mlp(), config=SMALL_GROUPS, ddp={"gradient_as_bucket_view": True}, overlap=True
+    )
     trainers.train(15)
     trainers.backward()
     trainers.fused.fusion.replan()

@@ -97,7 +97,7 @@ def test_a_window_finds_the_slowest_rank_and_costs_nothing_outside(tmp_path):
 
 @on_ranks(2, gpu=True)
 def test_one_rank_may_record_alone_also_under_a_sharded_optimizer():
-    trainers = Trainers(mlp(), config=SMALL_GROUPS)
+    trainers = Trainers(mlp(), config=SMALL_GROUPS, overlap=True)
     if dist.get_rank() == 0:
         trainers.fused.fusion.record(2)  # waits for planning to end
     trainers.train(17)

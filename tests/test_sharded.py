@@ -52,10 +52,11 @@ MODELS = {
 }
 
 
+@pytest.mark.parametrize("overlap", [False, True])
 @pytest.mark.parametrize("name", MODELS)
 @on_ranks(2, 3, 1, gpu=True)
-def test_the_weights_follow_ddp_through_planning(name):
-    trainers = Trainers(MODELS[name](), ddp=TINY_BUCKETS, eps=1e-3)
+def test_the_weights_follow_ddp_through_planning(name, overlap):
+    trainers = Trainers(MODELS[name](), ddp=TINY_BUCKETS, overlap=overlap, eps=1e-3)
     for _ in range(SETTLES_WITHIN // 4):
         trainers.train(4)
         trainers.assert_same_weights()
@@ -119,7 +120,7 @@ def test_groups_and_schedulers():
             {"params": second.named_parameters(), "weight_decay": 0.5},
         ]
 
-    trainers = Trainers(mlp(3), groups=groups)
+    trainers = Trainers(mlp(3), groups=groups, overlap=True)
     trainers.train(3)
     for model, optimizer in trainers:
         model.zero_grad()
@@ -153,13 +154,12 @@ def test_beside_other_optimizers():
     trainers.assert_same_weights()
 
 
-@pytest.mark.parametrize("views", [None, False, True])
+@pytest.mark.parametrize("views", [False, True])
 @on_ranks(2, 3, gpu=True)
 def test_random_accumulation_zeroing_clipping_and_branches(views):
     shared, own = random.Random(1), random.Random(dist.get_rank())
     ddp = {"find_unused_parameters": True, **TINY_BUCKETS}
-    if views is not None:
-        ddp["gradient_as_bucket_view"] = views
+    ddp["gradient_as_bucket_view"] = views
     trainers = Trainers(Branches(), optim.SGD, ddp=ddp, momentum=0.5, weight_decay=0.01)
     for _ in range(SETTLES_WITHIN):
         for sync in shared.choice([[True], [False, True], [True, True], [True, False, True]]):
@@ -167,6 +167,9 @@ def test_random_accumulation_zeroing_clipping_and_branches(views):
         if norm_type := shared.choice([0, 1, 2, torch.inf]):
             theirs = nn.utils.clip_grad_norm_(trainers.stock.parameters(), 0.5, norm_type)
             assert_close(trainers.sharded.clip_grad_norm_(0.5, norm_type), theirs, "norm", 1e-4)
+        if shared.random() < 0.3:
+            nn.utils.clip_grad_value_(trainers.stock.parameters(), 0.01)
+            trainers.sharded.clip_grad_value_(0.01)
         trainers.update()
         who, set_to_none = shared.choice([0, 1, None]), shared.random() < 0.5
         for pair in trainers if who is not None else ():
@@ -233,7 +236,7 @@ def test_with_rows_and_a_narrow_wire(tied, wire_dtype):
 @pytest.mark.parametrize("why", ["skip_all_reduce_unused_params", "closed"])
 @on_ranks(2, gpu=True)
 def test_on_a_model_that_runs_as_stock_ddp(why):
-    trainers = Trainers(mlp(), ddp={} if why == "closed" else {why: True})
+    trainers = Trainers(mlp(), ddp={} if why == "closed" else {why: True}, overlap=True)
     trainers.train(4)
     trainers.backward()
     trainers.fused.fusion.close()

@@ -1,9 +1,9 @@
-"""Weights arrive under the next forward, and no reader can tell."""
+"""``step()`` leaves every weight up to date. With ``overlap=True``, readers wait for them."""
 
 import copy
 import io
-import math
 import os
+import re
 import threading
 
 import pytest
@@ -14,12 +14,12 @@ from torch.optim.swa_utils import AveragedModel
 from torch.utils.checkpoint import checkpoint
 
 from ranks import device, on_ranks
-from trainers import Trainers
+from trainers import PLACES, Trainers
 from twins import WIDTH, Branches, ConvNet, assert_close, batch, mlp
 
 
 def overlapping(module, **kwargs):
-    trainers = Trainers(module, **kwargs)
+    trainers = Trainers(module, overlap=True, **kwargs)
     trainers.train(3)
     assert trainers.in_flight()
     return trainers
@@ -58,6 +58,12 @@ def foreach_lerp(module, weight):
     return average[0]
 
 
+def printed(module, weight):
+    text = repr(weight)
+    assert text.startswith("Parameter containing:\ntensor(")
+    return torch.tensor([float(number) for number in re.findall(r"-?\d\.\d+(?:e.\d+)?", text)])
+
+
 # Each gets the module, and a reference to one of its weights from before the step.
 READERS = {
     "state_dict": lambda module, weight: module.state_dict()["6.weight"],
@@ -79,7 +85,7 @@ READERS = {
     "no_grad": without_grad(torch.no_grad),
     "inference_mode": without_grad(torch.inference_mode),
     "vmap": lambda module, weight: torch.vmap(module)(torch.ones(2, WIDTH, device=device())),
-    "printing": lambda module, weight: torch.tensor(float(len(repr(weight).split("(")[0]))),
+    "printing": printed,
 }
 
 
@@ -171,19 +177,37 @@ def test_weights_that_forward_reads_behind_the_guards():
     trainers.assert_same_weights()
 
 
+@pytest.mark.parametrize("place", PLACES)
+@on_ranks(2, gpu=True)
+def test_by_default_every_weight_is_up_to_date_and_unguarded(place):
+    trainers = Trainers(mlp(), **PLACES[place])
+    pairs = list(zip(trainers.fused.parameters(), trainers.stock.parameters(), strict=True))
+    trainers.fused.module[0].register_forward_pre_hook(lambda *_: seen.append(trainers.in_flight()))
+    seen = []
+    for _ in range(5):
+        trainers.step()
+        seen.append(trainers.in_flight())
+        for ours, theirs in pairs:
+            assert_close(torch.as_tensor(ours, dtype=torch.float64), theirs.double(), "", 2e-4)
+    assert not any(seen) and trainers.sharded.gather_plan is None
+
+
 @on_ranks(2)
-def test_a_read_that_no_guard_can_see_finds_a_nan():
+def test_a_read_round_the_guards_finds_old_or_new_values_and_no_nan():
     trainers = overlapping(mlp())
-    weight = trainers.sharded.param_groups[0]["params"][6]
-    assert math.isnan(torch.as_tensor(weight, dtype=torch.float64)[0, 0].item())
-    trainers.assert_same_weights()
+    weight, old = trainers.fused.module[6].weight, trainers.fused.module[6].weight.double()
+    old = old.detach()
+    trainers.step()
+    assert trainers.in_flight() == 8
+    found = torch.as_tensor(weight, dtype=torch.float64)
+    assert ((found == old) | (found == weight.double())).all()
 
 
 @pytest.mark.parametrize("start", [0, 4])
 @pytest.mark.parametrize("where", ["inside", "outside"])
 @on_ranks(2, gpu=True)
 def test_compile(where, start):
-    trainers = Trainers(ConvNet(), eps=1e-3)
+    trainers = Trainers(ConvNet(), overlap=True, eps=1e-3)
     trainers.train(start)
     (trainers.fused.module if where == "inside" else trainers.fused).compile(backend="aot_eager")
     trainers.train(4)

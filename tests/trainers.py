@@ -9,10 +9,23 @@ import torch_arfuse as arfuse
 from torch_arfuse.planning import CostModel, Link
 from twins import Twins, assert_close, batch, loss_of
 
+# Both places that a gradient can have: DDP's ordinary copy, and a view of the bucket.
+PLACES = {
+    "copies": {"config": arfuse.Config(bucket_views=False)},
+    "views": {"ddp": {"gradient_as_bucket_view": True}},
+}
+
 
 class Trainers:
     def __init__(
-        self, module, kind=torch.optim.AdamW, groups=None, config=None, ddp=None, **defaults
+        self,
+        module,
+        kind=torch.optim.AdamW,
+        groups=None,
+        config=None,
+        ddp=None,
+        overlap=False,
+        **defaults,
     ):
         torch.compiler.reset()  # once anything is compiled, nothing overlaps
         self.twins = Twins(module, config, **(ddp or {}))
@@ -20,7 +33,9 @@ class Trainers:
         groups = groups or (lambda model: model.parameters())
         defaults.setdefault("lr", 0.01)
         self.plain = kind(groups(self.stock), **defaults)
-        self.sharded = arfuse.ShardedOptimizer(self.fused, kind, groups(self.fused), **defaults)
+        self.sharded = arfuse.ShardedOptimizer(
+            self.fused, kind, groups(self.fused), overlap=overlap, **defaults
+        )
         self.tolerance = 2e-4
 
     def __iter__(self):

@@ -1,22 +1,24 @@
-"""A sharded optimizer's state as torch.distributed.checkpoint takes it. See docs/sharding.md."""
+"""A sharded optimizer's state as it is stored, in shares or whole. See docs/sharding.md."""
 
 import copy
-from collections.abc import Mapping
-from typing import Any
+import copyreg
+from collections.abc import Mapping, Sequence
+from multiprocessing.reduction import ForkingPickler
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 
+from .. import compat
 from ..runtime.peers import Peers
 from ..runtime.sharded.shares import share_of
+from .updater import ParamGroup, State, Updater, is_per_element
 
 VERSION = 1
 VERSION_KEY = "arfuse_version"
 """In each parameter group, since torch's helpers keep nothing else beside the state."""
 _STEPPED = "arfuse_stepped"
-
-State = dict[str, Any]
 
 
 class Translator:
@@ -24,18 +26,30 @@ class Translator:
 
     def __init__(self, peers: Peers) -> None:
         self._peers = peers
-        self._mesh = DeviceMesh.from_group(peers.group, peers.device.type)
+        # The name keeps DTensor's caches from taking it for an equal mesh of the user's.
+        self._mesh = DeviceMesh.from_group(
+            peers.group, peers.device.type, mesh_dim_names=("arfuse_shares",)
+        )
+        if peers.size > 1:
+            vars(self._mesh)["arfuse_mark"] = _OnlyAShare
 
-    def stored(self, state: State | None, parameter: Tensor, blank: State) -> State:
-        """A load fills only the entries that exist, so a fresh optimizer must have them too."""
+    def stored(self, state: State | None, parameter: Tensor, blank: State, whole: bool) -> State:
+        """Return the state with this rank's shares as DTensors.
+
+        A load fills only the entries that exist, so a fresh optimizer must have them too.
+        """
         from torch.distributed.tensor import DTensor, Shard  # slow to import
 
         size = len(self._share(parameter))
         stored = {_STEPPED: torch.tensor(bool(state), device="cpu")}
         for key, value in (state or copy.deepcopy(blank)).items():
-            if _is_per_element(key, value, blank):
+            if is_per_element(key, value, blank):
+                if not state:
+                    value = value.new_zeros(size)
+                elif whole:
+                    value = self._share(value)
                 value = DTensor.from_local(
-                    value if state else value.new_zeros(size),
+                    value,
                     self._mesh,
                     [Shard(0)],
                     shape=torch.Size([parameter.numel()]),
@@ -49,7 +63,7 @@ class Translator:
             return {}
         return {
             key: self._own(value, f"{key!r} of {name}", parameter)
-            if _is_per_element(key, value, blank)
+            if is_per_element(key, value, blank)
             else value
             for key, value in stored.items()
             if key != _STEPPED
@@ -95,9 +109,48 @@ def by_number(states: Mapping[Any, State]) -> dict[Any, State]:
     return merged
 
 
-def _is_per_element(key: str, value: object, blank: State) -> bool:
-    if not isinstance(value, Tensor):
-        return False
-    if key not in blank:
-        return value.dim() > 0
-    return isinstance(blank[key], Tensor) and blank[key].shape == (0,)
+def whole_states(
+    updater: Updater, groups: Sequence[ParamGroup], states: Mapping[Tensor, State]
+) -> dict[Tensor, State]:
+    """Gather each parameter's state to the CPU, one tensor at a time. A collective."""
+    gathered = {}
+    for _, parameter, blank in updater.blank_states(groups, groups):
+        if parameter not in states:
+            continue
+        gathered[parameter] = state = dict(states[parameter])
+        for key, value in sorted(state.items()):
+            if is_per_element(key, value, blank):
+                flat = value if parameter in updater.whole else updater.gather(value, parameter)
+                # In the parameter's memory format, which fused optimizers rely on.
+                with compat.without_subclass_hooks():
+                    state[key] = torch.empty_like(parameter, dtype=flat.dtype, device="cpu")
+                state[key].copy_(flat.view(parameter.shape))
+            else:
+                state[key] = copy_to_cpu(value)
+    return gathered
+
+
+def copy_to_cpu(values: Any) -> Any:
+    """Return a deep copy in which every tensor is on the CPU."""
+    return copy.deepcopy(compat.tree_map_only(Tensor, lambda t: t.detach().cpu(), values))
+
+
+class _Unsavable(type):
+    """The type of a mark that pickle refuses. A mark is a class, so every copy keeps it."""
+
+
+class _OnlyAShare(metaclass=_Unsavable):
+    """Marks the device mesh of the shares, so it stays with them through copies and moves."""
+
+
+def _refuse_to_save(mark: _Unsavable) -> NoReturn:
+    raise RuntimeError(
+        "ShardedOptimizer.state_dict() holds only this rank's share of the state, so a file of it "
+        "could not restore the optimizer. Either call optimizer.full_state_dict() on every rank "
+        "and save its result on one, or save with torch.distributed.checkpoint on every rank."
+    )
+
+
+copyreg.pickle(_Unsavable, _refuse_to_save)
+# An asynchronous torch.distributed.checkpoint may hand each rank's shares to a writing process.
+ForkingPickler.register(_Unsavable, lambda mark: (bool, ()))

@@ -1,5 +1,6 @@
 """Clipping gradients that exist only in shares."""
 
+import math
 from collections.abc import Sequence
 
 import torch
@@ -7,7 +8,7 @@ from torch import Tensor
 
 from .. import compat
 from ..runtime.sharded import Sharding
-from ..runtime.sharded.gradient_guard import change_alike
+from ..runtime.sharded.gradient_guard import change_alike, clamp_
 
 
 @torch.no_grad()
@@ -18,7 +19,10 @@ def clip_by_global_norm_(
     norm_type: float,
     error_if_nonfinite: bool,
 ) -> Tensor:
-    """A collective. The host does not wait for the device, unless ``error_if_nonfinite``."""
+    """Scale the mean gradients down to ``max_norm``, and return their norm. A collective.
+
+    The host does not wait for the device, unless ``error_if_nonfinite``.
+    """
     peers, norm_type = sharding.peers, float(norm_type)
     if not norm_type > 0:
         raise ValueError(f"norm_type must be positive, not {norm_type}")
@@ -32,7 +36,17 @@ def clip_by_global_norm_(
     norm: Tensor = torch.linalg.vector_norm(norms, norm_type)
     if error_if_nonfinite and not norm.isfinite():
         raise RuntimeError(f"the gradients' total norm of order {norm_type} is non-finite")
+    if max_norm == math.inf:  # trainers ask for the norm in this way
+        return norm
     factor = (max_norm / (norm + 1e-6)).clamp(max=1.0)
     if gradients := [p.grad for p in parameters if p.grad is not None]:
         change_alike(gradients, lambda tensors: compat.foreach_mul_(tensors, factor))
     return norm
+
+
+@torch.no_grad()
+def clip_by_value_(sharding: Sharding, parameters: Sequence[Tensor], limit: float) -> None:
+    """Clamp each element of the mean gradients to ``[-limit, limit]``. Local."""
+    for parameter in parameters:
+        if sharding.gradient_share(parameter) is not None and parameter.grad is not None:
+            clamp_(parameter.grad, float(limit))

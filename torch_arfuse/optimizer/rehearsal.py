@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from .. import compat
+from ..compat.optim import without_global_step_hooks
 from ..runtime.log import one_line
 
 Settings = Mapping[str, Any]
@@ -70,7 +71,7 @@ class Rehearsal:
         self, toys: Sequence[Tensor], steps: Sequence[Sequence[Tensor]], settings: Settings
     ) -> torch.optim.Optimizer:
         devices = [self.device] if self.device.type == "cuda" else []
-        with torch.random.fork_rng(devices), warnings.catch_warnings():
+        with torch.random.fork_rng(devices), warnings.catch_warnings(), without_global_step_hooks():
             warnings.simplefilter("ignore")
             optimizer = self._build(toys, settings)
             if optimizer.param_groups[0].get("lr") is not None:  # a warm-up starts from zero

@@ -1,9 +1,7 @@
 """The optimizer that users see. An inner one, of their class, updates this rank's shares."""
 
 import contextlib
-import functools
-from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -13,13 +11,9 @@ from torch.optim import Optimizer
 from .. import compat
 from ..planning import Plan
 from ..runtime import Fusion
-from ..runtime.sharded import gradient_guard, weight_guard
-from ..runtime.sharded.shares import share_of
-from . import checkpoint
-from .clipping import clip_by_global_norm_
-from .rehearsal import Rehearsal
-
-ParamGroup = dict[str, Any]
+from ..runtime.sharded import gradient_guard
+from . import checkpoint, clipping
+from .updater import ParamGroup, Updater
 
 
 class ShardedOptimizer(Optimizer):
@@ -27,75 +21,79 @@ class ShardedOptimizer(Optimizer):
 
     ``model`` is a ``FusedDDP``, and ``params`` defaults to all its parameters. Construct it, and
     call ``step``, on every rank.
+
+    With ``overlap=True``, ``step`` returns early and the weights arrive under the next forward.
+    Torch functions and modules wait for them. Code that hands a kept reference to a parameter
+    straight to ``torch.tensor``, ``torch.as_tensor`` or an extension may read old values.
     """
+
+    # Lightning calls these methods on a proxy that only forwards reads. So after __init__, they
+    # change objects in place and set no attribute.
 
     def __init__(
         self,
         model: nn.Module,
         optimizer_class: Callable[..., Optimizer],
         params: Iterable[Any] | None = None,
+        *,
+        overlap: bool = False,
         **defaults: Any,
     ) -> None:
-        fusion = getattr(compat.uncompiled(model), "fusion", None)
+        self.model = compat.uncompiled(model)
+        """The ``FusedDDP`` that forward has to go through."""
+        fusion = getattr(self.model, "fusion", None)
         if not isinstance(fusion, Fusion):
             raise TypeError(
                 f"ShardedOptimizer needs a fused model, not a {type(model).__name__}: wrap the "
-                "module in arfuse.FusedDDP, or call arfuse.attach on the DDP"
+                "module in arfuse.FusedDDP, or call arfuse.attach on the DDP. Under Lightning, "
+                "pass self.trainer.model and use FusedDDPStrategy. Under Hugging Face's Trainer, "
+                "use FusionCallback(trainer, shard_optimizer=True)."
             )
-        self._fusion = fusion
         self._peers = fusion.peers
-        self._rehearsal = Rehearsal(optimizer_class, defaults, self._peers.device)
-        self._weights: dict[str, Tensor] = {}
-        self._shares: dict[Tensor, Tensor] = {}
-        """The inner optimizer's parameter for each of ours. It has a value only during a step."""
+        self._overlap = bool(overlap)
+        self._updater = updater = Updater(fusion, optimizer_class, defaults)
         self._built = False
         with self._on_every_rank():
             super().__init__(model.parameters() if params is None else params, {})
-            groups = [self._inner_group(group) for group in self.param_groups]
-            self._inner = optimizer_class(groups, **defaults)
+            groups = [updater.inner_group(group) for group in self.param_groups]
+            updater.inner = optimizer_class(groups, **defaults)
         self._built = True
-        self.defaults = self._inner.defaults
-        self._sharding = fusion.sharding()
-        self._take_up_parameters()
+        self.defaults = updater.inner.defaults
+        updater.take_up(self, self._overlap)
 
     @property
     def gather_plan(self) -> Plan | None:
-        """The groups in which weights are gathered; None for the first two steps."""
-        return self._gatherer.plan
+        """The groups in which weights are gathered under ``overlap=True``, from the second step."""
+        return self._updater.gatherer.plan
 
     def add_param_group(self, param_group: ParamGroup) -> None:
-        """Call it on every rank."""
+        """Add a group of parameters. Call it on every rank."""
         if not self._built:
             return super().add_param_group(param_group)
-        self._sharding.land_weights()
-        before = len(self.param_groups), dict(self._weights), dict(self._shares)
+        updater = self._updater
+        updater.sharding.land_weights()
+        groups, parameters = len(self.param_groups), len(updater.names)
         try:
             with self._on_every_rank():
                 super().add_param_group(param_group)
-                self._inner.add_param_group(self._inner_group(param_group))
+                updater.inner.add_param_group(updater.inner_group(param_group))
         except Exception:
-            count, self._weights, self._shares = before
-            del self.param_groups[count:], self._inner.param_groups[count:]
+            del self.param_groups[groups:]
+            updater.keep_first(groups, parameters)
             raise
-        self._take_up_parameters()
+        updater.take_up(self, self._overlap)
 
     @compat.not_compiled
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
-        """Update this rank's shares, and start to gather the others'."""
+        """Update this rank's shares, and gather the others'. Call it on every rank."""
         with torch.enable_grad():
             loss = None if closure is None else closure()
-        self._sharding.land_weights()
-        overlap = self._sharding.attached and self._peers.size > 1
-        with torch.no_grad():
-            with compat.label("update and gather"):
-                self._gatherer.gather(self._update(), overlap)
-            torch.autograd.graph.increment_version(self._shares)
-            self._gatherer.guard(overlap)
+        self._updater.step(self)
         return loss
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         with compat.without_subclass_hooks():
-            for parameter in self._shares:
+            for parameter in self._updater.names:
                 gradient_guard.unmark(parameter.grad)
             super().zero_grad(set_to_none)
 
@@ -107,42 +105,89 @@ class ShardedOptimizer(Optimizer):
         *,
         parameters: Iterable[Tensor] | None = None,
     ) -> Tensor:
-        """``torch.nn.utils.clip_grad_norm_``, by default over this optimizer's parameters.
+        """Do ``torch.nn.utils.clip_grad_norm_``, by default over this optimizer's parameters.
 
         Call it on every rank. All get the same norm.
         """
-        chosen = list(self._shares if parameters is None else parameters)
-        return clip_by_global_norm_(self._sharding, chosen, max_norm, norm_type, error_if_nonfinite)
+        return clipping.clip_by_global_norm_(
+            self._updater.sharding,
+            self._chosen(parameters),
+            max_norm,
+            norm_type,
+            error_if_nonfinite,
+        )
+
+    def clip_grad_value_(
+        self, clip_value: float, *, parameters: Iterable[Tensor] | None = None
+    ) -> None:
+        """Do ``torch.nn.utils.clip_grad_value_``, by default over this optimizer's parameters.
+
+        Call it on every rank.
+        """
+        clipping.clip_by_value_(self._updater.sharding, self._chosen(parameters), clip_value)
+
+    def full_state_dict(self) -> dict[str, Any]:
+        """Return what the plain optimizer's ``state_dict()`` would, as a copy on the CPU.
+
+        Call it on every rank. Each gets the whole state, so any one of them can save it.
+        """
+        own = dict(self.state)
+        whole = checkpoint.whole_states(self._updater, self.param_groups, own)
+        try:
+            self.state.update(whole)  # so that state dict hooks see the whole state too
+            state_dict = super().state_dict()
+        finally:
+            self.state.update(own)
+        return {**state_dict, "param_groups": checkpoint.copy_to_cpu(state_dict["param_groups"])}
 
     def state_dict(self) -> dict[str, Any]:
-        """This rank's shares as DTensors, for ``torch.distributed.checkpoint``. Local."""
-        state_dict = super().state_dict()
+        """Return this rank's shares as DTensors, for ``torch.distributed.checkpoint``. Local.
+
+        ``torch.save`` refuses them. For one file, use ``full_state_dict``.
+        """
+        state_dict, updater = super().state_dict(), self._updater
         translator, states = checkpoint.Translator(self._peers), state_dict["state"]
-        for key, _, parameter, blank in self._entries(state_dict["param_groups"]):
-            states[key] = translator.stored(states.get(key), parameter, blank)
-        for group in state_dict["param_groups"]:
+        groups = state_dict["param_groups"]
+        for key, parameter, blank in updater.blank_states(groups, self.param_groups):
+            whole = parameter in updater.whole
+            states[key] = translator.stored(states.get(key), parameter, blank, whole)
+        for group in groups:
             group[checkpoint.VERSION_KEY] = checkpoint.VERSION
         return state_dict
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """Takes our own kind of state, or a plain optimizer's whole one. Local."""
+        """Load this rank's shares, or take them from a whole state. Call it on every rank."""
         groups = [dict(group) for group in state_dict["param_groups"]]
         for group in groups:
             checkpoint.check_version(group)
             group.pop(checkpoint.VERSION_KEY, None)
         if [len(g["params"]) for g in groups] != [len(g["params"]) for g in self.param_groups]:
             raise ValueError("the state is for an optimizer with other parameter groups")
-        translator = checkpoint.Translator(self._peers)
+        translator, names = checkpoint.Translator(self._peers), self._updater.names
         stored = checkpoint.by_number(state_dict["state"])
         states = {
             key: state
-            for key, name, parameter, blank in self._entries(groups)
-            if (state := translator.live(stored.get(key, {}), name, parameter, blank))
+            for key, parameter, blank in self._updater.blank_states(groups, self.param_groups)
+            if (state := translator.live(stored.get(key, {}), names[parameter], parameter, blank))
         }
+        own_state, own_groups = self.state, self.param_groups
         super().load_state_dict({"state": states, "param_groups": groups})
+        own_state.clear()
+        own_state.update(self.state)
+        own_groups[:] = self.param_groups
+        self.state, self.param_groups = own_state, own_groups
+        self._updater.whole.clear()
 
     def __getstate__(self) -> dict[str, Any]:
-        raise TypeError("a ShardedOptimizer cannot be copied or pickled: save its state_dict()")
+        raise TypeError(
+            "a ShardedOptimizer cannot be copied or pickled: save its full_state_dict(), or use "
+            "torch.distributed.checkpoint"
+        )
+
+    def _chosen(self, parameters: Iterable[Tensor] | None) -> list[Tensor]:
+        if isinstance(parameters, Tensor):
+            return [parameters]
+        return list(self._updater.names if parameters is None else parameters)
 
     @contextlib.contextmanager
     def _on_every_rank(self) -> Iterator[None]:
@@ -152,94 +197,15 @@ class ShardedOptimizer(Optimizer):
             yield
         except Exception as error:
             failure = error
-        everyone = self._peers.gather([str(failure or ""), list(self._weights)])
+        names = list(self._updater.names.values())
+        everyone = self._peers.gather([str(failure or ""), names, self._overlap])
         if failure:
             raise failure
-        for rank, (error_text, names) in enumerate(everyone):
+        for rank, (error_text, *arguments) in enumerate(everyone):
             if error_text:
                 raise ValueError(f"on rank {rank}: {error_text}")
-            if names != everyone[0][1]:
+            if arguments != everyone[0][1:]:
                 raise ValueError(
                     f"every rank must give ShardedOptimizer the same parameters in the same "
-                    f"order, but ranks 0 and {rank} differ"
+                    f"order, and the same overlap, but ranks 0 and {rank} differ"
                 )
-
-    def _inner_group(self, group: ParamGroup) -> ParamGroup:
-        self._rehearsal.require_element_wise(_settings(group))
-        reduced = self._fusion.reduced_parameters()
-        shares = []
-        for parameter in dict.fromkeys(group["params"]):
-            name = reduced.get(parameter)
-            if name is None and not parameter.requires_grad:
-                continue
-            if name is None or parameter.is_complex():
-                raise ValueError(
-                    f"ShardedOptimizer takes only real parameters with dense gradients that this "
-                    f"DDP reduces, and one of shape {list(parameter.shape)} is not. Give it to a "
-                    "second, plain optimizer."
-                )
-            self._weights[name] = parameter
-            # Through .data, or as a view it would keep the weight's memory in use for good.
-            self._shares[parameter] = self._own(parameter).data.requires_grad_()
-            shares.append(self._shares[parameter])
-        return {**_settings(group), "params": shares}
-
-    def _take_up_parameters(self) -> None:
-        self._read_back()
-        self._fusion.shard(list(self._shares))
-        self._sharding.land_weights()
-        self._gatherer = self._sharding.gatherer(dict(self._weights))
-
-    def _update(self) -> dict[str, Tensor]:
-        """Run the inner optimizer. Shares are cut afresh, so any change to a weight counts."""
-        for group in self.param_groups:
-            if any(p.grad is not None and p not in self._shares for p in group["params"]):
-                raise RuntimeError(
-                    "a parameter that was frozen when DDP was built now has a gradient, which DDP "
-                    "does not reduce: wrap the model again, and make a new optimizer"
-                )
-        gradients = list(map(self._sharding.gradient_share, self._shares))
-        own = {name: self._own(weight) for name, weight in self._weights.items()}
-        try:
-            for share, value, gradient in zip(
-                self._shares.values(), own.values(), gradients, strict=True
-            ):
-                share.data, share.grad = value, gradient
-            for inner, group in zip(self._inner.param_groups, self.param_groups, strict=True):
-                inner.update(_settings(group))
-            self._inner.state = defaultdict(
-                dict, {self._shares[p]: s for p, s in self.state.items() if p in self._shares}
-            )
-            self._inner.step()
-        finally:
-            self._read_back()
-        return own
-
-    def _read_back(self) -> None:
-        for inner, group in zip(self._inner.param_groups, self.param_groups, strict=True):
-            group.update(_settings(inner))
-        for parameter, share in self._shares.items():
-            if share in self._inner.state:
-                self.state[parameter] = self._inner.state[share]
-            share.grad, share.data = None, share.new_empty(0)
-        self._inner.state = defaultdict(dict)
-
-    def _own(self, parameter: Tensor) -> Tensor:
-        weight_guard.wait_for(parameter)
-        return share_of(parameter, self._peers.rank, self._peers.size)
-
-    def _entries(
-        self, stored_groups: list[ParamGroup]
-    ) -> Iterator[tuple[Any, str, Tensor, checkpoint.State]]:
-        """For each parameter: its key in a state dict, its name, itself and a blank state."""
-        names = {weight: name for name, weight in self._weights.items()}
-        for stored, group in zip(stored_groups, self.param_groups, strict=True):
-            settings = _settings(stored)
-            blank = functools.cache(functools.partial(self._rehearsal.blank_state, settings))
-            for key, parameter in zip(stored["params"], group["params"], strict=True):
-                if parameter in self._shares:
-                    yield key, names[parameter], parameter, blank(parameter.dtype)
-
-
-def _settings(group: Mapping[str, Any]) -> ParamGroup:
-    return {key: value for key, value in group.items() if key not in ("params", "param_names")}

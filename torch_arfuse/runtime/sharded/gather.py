@@ -1,4 +1,4 @@
-"""Gathering updated weights, under the next forward as far as no reader can tell."""
+"""Gathering updated weights: at once, or under the next forward if the user asks for that."""
 
 import contextlib
 import functools
@@ -6,7 +6,7 @@ import logging
 import math
 import multiprocessing.util
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 import torch
@@ -60,11 +60,17 @@ class _Arrival:
 
 
 class Gatherer:
-    """For the weights of one optimizer."""
+    """Gathers the weights of one optimizer."""
 
     def __init__(
-        self, weights: Mapping[str, Tensor], module: nn.Module, peers: Peers, channel: Channel
+        self,
+        weights: Mapping[str, Tensor],
+        module: nn.Module,
+        peers: Peers,
+        channel: Channel,
+        overlap: bool,
     ) -> None:
+        self.overlap = overlap and peers.size > 1
         self.plan: Plan | None = None
         """None until a forward has been watched. Till then, nothing overlaps."""
         self._weights = weights
@@ -83,11 +89,12 @@ class Gatherer:
         """The weights that a guard has been seen to cover, on every rank."""
         self._forwards = 0
         self._reads: FirstReads | None = None
-        self._arrivals: list[_Arrival] = []
-        _land_before_fork_and_exit()
+        self._arrivals: list[tuple[list[str], _Arrival]] = []
+        if self.overlap:
+            _land_before_fork_and_exit()
 
     def before_forward(self) -> None:
-        if self.plan is None and torch.is_grad_enabled():
+        if self.overlap and self.plan is None and torch.is_grad_enabled():
             self.land()
             self._forwards += 1
             if self._forwards > 1:  # the first is slow, and is when torch.compile looks
@@ -101,28 +108,30 @@ class Gatherer:
         if self._arrivals:
             for weight in self._weights.values():
                 weight_guard.wait_for(weight)  # under its lock
-            for arrival in self._arrivals:
+            for _, arrival in self._arrivals:
                 arrival.land()
             self._arrivals = []
 
-    def gather(self, own: Mapping[str, Tensor], overlap: bool) -> None:
-        """A collective. Starts from this rank's updated shares. Drop those, then call ``guard``."""
-        if self.plan is None and overlap:
-            self._try_to_plan()
-        for names in self._layout:
-            weights = [self._weights[name] for name in names]
-            self._arrivals.append(
-                _Arrival(weights, [own[name] for name in names], self._peers, self._channel)
-            )
+    def gather(self, own: Mapping[str, Tensor]) -> None:
+        """Start to gather the weights of which ``own`` has this rank's share. A collective.
 
-    def guard(self, overlap: bool) -> None:
-        """After ``gather``: guard the groups that can be, and wait for the others."""
-        overlap = overlap and not compat.anything_was_compiled()
-        for names, arrival in zip(self._layout, self._arrivals, strict=True):
+        Drop the shares, then call ``guard``.
+        """
+        if self.plan is None and self.overlap:
+            self._try_to_plan()
+        for group in self._layout:
+            if names := [name for name in group if name in own]:
+                weights = [self._weights[name] for name in names]
+                arrival = _Arrival(weights, [own[n] for n in names], self._peers, self._channel)
+                self._arrivals.append((names, arrival))
+
+    def guard(self) -> None:
+        """Wait for the weights, except for the groups that may arrive late behind a guard."""
+        overlap = self.overlap and not compat.anything_was_compiled()
+        for names, arrival in self._arrivals:
             if not (overlap and all(map(self._can_guard, names))):
                 arrival.land()
                 continue
-            _spoil([self._weights[name] for name in names])
             for name in names:
                 weight_guard.guard(self._weights[name], self._owners[name], arrival.land)
 
@@ -169,12 +178,6 @@ class _Probed:
         width = len(tensor) // self.ranks
         message = tensor[: self.ranks * width] if width else tensor.new_zeros(self.ranks)
         return Pending(self.channel.all_gather(message.view(self.ranks, -1)), message)
-
-
-def _spoil(weights: Sequence[Tensor]) -> None:
-    """Should a kept pointer get round every guard, it finds a NaN and not a plausible weight."""
-    if firsts := [weight.data.as_strided((), ()) for weight in weights if weight.numel()]:
-        compat.foreach_add_(firsts, math.nan)
 
 
 @functools.cache

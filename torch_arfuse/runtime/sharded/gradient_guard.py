@@ -15,10 +15,12 @@ from torch import Tensor
 from ... import compat
 from ..peers import Peers
 from .metadata import METADATA
+from .shares import share_of
 
 _FIX = (
     "To clip, or to learn the norm, call optimizer.clip_grad_norm_(max_norm) on every rank. Put "
-    "any scale or penalty into the loss. For whole gradients, use a plain optimizer."
+    "any scale or penalty into the loss. For whole gradients, use a plain optimizer. A trainer's "
+    "own clipping works with FusedDDPStrategy (Lightning) or FusionCallback (Hugging Face)."
 )
 _ZEROING = (Tensor.zero_, compat.foreach_zero_)
 _HARMLESS = METADATA | {
@@ -89,6 +91,20 @@ def change_alike(gradients: Sequence[Tensor], change: Callable[[list[Tensor]], o
         change([*gradients, *shares])
     for gradient in marked:
         gradient.known_version = _version(gradient)
+
+
+def clamp_(gradient: Tensor, limit: float) -> None:
+    """Clamp the mean gradient, such that a further backward accumulates onto the result."""
+    if not isinstance(gradient, PartlyReduced):
+        gradient.clamp_(-limit, limit)
+        return
+    share, peers = checked_share(gradient).clamp_(-limit, limit), gradient.peers
+    # Clamping is not linear, so each rank's own gradient becomes its part of the new sum.
+    own = share.new_zeros(gradient.shape)
+    share_of(own, peers.rank, peers.size).add_(share, alpha=peers.size)
+    with compat.without_subclass_hooks():
+        gradient.copy_(own)
+    gradient.known_version = _version(gradient)
 
 
 def complete(gradients: Iterable[Tensor | None]) -> None:

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from ...compat import DdpInternals
+from ...compat.optim import ddps_that_have_run
 from ...planning import Plan
 from ..groups import Lease
 from ..sender import Sender, on_the_wire
@@ -14,6 +15,10 @@ from . import gradient_guard, shares
 from .channel import Channel
 from .gather import Gatherer
 from .gradient_guard import PartlyReduced
+
+# A search is slow. It runs only in steps before any backward has gone through the model, which
+# are rare: torch's checkpoint helpers take one, and so does code that sets gradients by hand.
+_SEARCHES_FOR_ANOTHER_DDP = 3
 
 
 class Sharding:
@@ -28,6 +33,8 @@ class Sharding:
         self._reduced: dict[int, Tensor] = {}
         self._gatherers: weakref.WeakSet[Gatherer] = weakref.WeakSet()
         self._accumulating = False
+        self._internals = internals
+        self._searches_left = _SEARCHES_FOR_ANOTHER_DDP
 
     def add(self, parameters: Iterable[Tensor]) -> None:
         # For good: were it tied to an optimizer's life, each rank's collector would pick the step.
@@ -39,8 +46,10 @@ class Sharding:
     def sender(self, parameters: Sequence[Tensor], wire_dtype: torch.dtype | None) -> Sender:
         return _ScatterSender(parameters, self._channel, wire_dtype, self._reduced)
 
-    def gatherer(self, weights: dict[str, Tensor]) -> Gatherer:
-        self._gatherers.add(gatherer := Gatherer(weights, self._module, self.peers, self._channel))
+    def gatherer(self, weights: dict[str, Tensor], overlap: bool) -> Gatherer:
+        overlap = overlap and self.attached
+        gatherer = Gatherer(weights, self._module, self.peers, self._channel, overlap)
+        self._gatherers.add(gatherer)
         return gatherer
 
     def gather_plans(self) -> list[Plan]:
@@ -52,6 +61,7 @@ class Sharding:
             gatherer.plan = None
 
     def before_forward(self) -> None:
+        self._reduced.clear()  # of a backward that raised
         for gatherer in self._gatherers:
             gatherer.before_forward()
 
@@ -64,7 +74,7 @@ class Sharding:
             gatherer.land()
 
     def after_backward(self) -> None:
-        self._accumulating = False
+        self._accumulating, self._searches_left = False, 0
         for key, parameter in self._parameters.items():
             gradient = parameter.grad
             if key in self._reduced and gradient is not None:
@@ -72,6 +82,25 @@ class Sharding:
             elif isinstance(gradient, PartlyReduced) and gradient_guard.was_changed(gradient):
                 gradient_guard.unmark(gradient)  # this time it was allreduced
         self._reduced.clear()
+
+    def require_own_backward(self) -> None:
+        """Raise if training goes through another DDP around the same parameters, and not ours."""
+        if not (self.attached and self._searches_left):
+            return
+        self._searches_left -= 1
+        for ddp in ddps_that_have_run():
+            if ddp is not self._internals.ddp and any(
+                id(parameter) in self._parameters and parameter.grad is not None
+                for parameter in ddp.parameters()
+            ):
+                self._searches_left += 1
+                raise RuntimeError(
+                    "the gradients come from another DDP than the FusedDDP that ShardedOptimizer "
+                    "was given, so nothing is fused: the module is wrapped twice. Call the "
+                    "FusedDDP itself. Under Hugging Face's Trainer, add FusionCallback(trainer). "
+                    "Under Accelerate, call arfuse.attach on the prepared model, and give that to "
+                    "ShardedOptimizer."
+                )
 
     def gradient_share(self, parameter: Tensor) -> Tensor | None:
         gradient = parameter.grad
@@ -90,6 +119,8 @@ class Sharding:
         """A collective. From now on gradients are allreduced, and nothing overlaps."""
         self.attached = False
         self.land_weights()
+        for gatherer in self._gatherers:
+            gatherer.overlap = False
         gradient_guard.complete(parameter.grad for parameter in self._parameters.values())
         self._channel.close()
 
