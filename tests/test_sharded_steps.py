@@ -84,6 +84,21 @@ def test_state_that_depends_on_a_weight_that_differs_stays_each_ranks_own():
     assert_same_state(trainers.sharded.full_state_dict(), trainers.plain.state_dict())
 
 
+@pytest.mark.parametrize("place", PLACES)
+@on_ranks(2, gpu=True)
+def test_a_gradient_that_ddp_did_not_reduce(place):
+    trainers = Trainers(mlp(), **PLACES[place])
+    trainers.train(2)
+    x = batch()
+    for model, optimizer in trainers:
+        optimizer.zero_grad()
+        loss_of(model.module[0](x)).backward()
+        optimizer.step()
+    trainers.assert_same_weights()
+    trainers.train(2)
+    trainers.assert_same_weights()
+
+
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32, torch.float64], ids=str)
 @pytest.mark.parametrize("rows", [6, 1100])
 def test_the_checksum_notices_small_changes_and_those_that_keep_the_sum(rows, dtype):
@@ -95,9 +110,9 @@ def test_the_checksum_notices_small_changes_and_those_that_keep_the_sum(rows, dt
     changed[2][1].neg_()
     changed[3][[0, far]] = weight[[far, 0]]
     changed[4][0, :2] = weight[0, :2].flip(0)
-    before = checksums([weight, weight])
+    before = checksums([[weight], [weight]])
     for other in changed:
-        assert (checksums([other, weight]) != before).tolist() == [True, False]
+        assert (checksums([[other], [weight]]) != before).tolist() == [True, False]
 
 
 @on_ranks(2)

@@ -5,6 +5,7 @@ import io
 import os
 import re
 import threading
+from unittest import mock
 
 import pytest
 import torch
@@ -104,6 +105,19 @@ def test_every_reader_straight_after_a_step_on_one_rank():
             del ours
     trainers.assert_same_weights()
     assert all(type(module._parameters) is dict for module in trainers.fused.modules())
+
+
+@on_ranks(2)
+def test_every_reader_would_show_a_weight_that_has_not_arrived():
+    for name, read in READERS.items():
+        trainers = overlapping(mlp())
+        weights = [optimizer.param_groups[0]["params"][6] for _, optimizer in trainers]
+        theirs = read(trainers.stock.module, weights[0])
+        with mock.patch("torch_arfuse.runtime.sharded.shares.unpack"):
+            ours = read(trainers.fused.module, weights[1])
+            trainers.fused.state_dict()
+        with pytest.raises(AssertionError, match="not close"):
+            assert_close(ours, theirs, name, 2e-4)
 
 
 @on_ranks(2, gpu=True)

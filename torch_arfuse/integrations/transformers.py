@@ -95,7 +95,10 @@ class FusionCallback(TrainerCallback):  # type: ignore[misc]
         unwrapped = trainer.model_wrapped is trainer.model
         if sharded := self._sharded:
             if unwrapped and sharded.model.module is trainer.model:
-                # This mode adds mixed precision and compilation, and no second DDP.
+                # This mode adds mixed precision and compilation, and no second DDP. Evaluation
+                # calls the bare module, which must not keep the mark that rules out a later DDP.
+                with overridden(trainer.model, "_is_accelerate_prepared", False):
+                    accelerator.prepare_model(trainer.model, evaluation_mode=True)
                 wrapped = accelerator.prepare_model(sharded.model, evaluation_mode=True)
                 trainer.model_wrapped = wrapped
             return create(*args, **kwargs)

@@ -28,7 +28,7 @@ class ShardedOptimizer(Optimizer):
     """
 
     # Lightning calls these methods on a proxy that only forwards reads. So after __init__, they
-    # change objects in place and set no attribute.
+    # change objects in place: an attribute that they set would stay on the proxy.
 
     def __init__(
         self,

@@ -14,6 +14,7 @@ from ..runtime import Fusion
 from ..runtime.log import logger
 from ..runtime.sharded import shares, weight_guard
 from ..runtime.sharded.divergence import differing
+from ..runtime.sharded.gradient_guard import PartlyReduced
 from .rehearsal import Rehearsal
 
 ParamGroup = dict[str, Any]
@@ -91,9 +92,11 @@ class Updater:
         gradients = {p: self.sharding.gradient_share(p) for p in self.names}
         self._keep_differing_weights_whole(outer)
         for parameter in (p for p in self.names if p in self.whole):
-            share = gradients[parameter]
-            gathered = self.gather(share, parameter)
-            gradients[parameter] = None if share is None else gathered
+            gathered = self.gather(gradients[parameter], parameter)
+            if isinstance(gradient := parameter.grad, PartlyReduced):
+                gradients[parameter] = gathered
+            elif gradient is not None:
+                gradients[parameter] = shares.share_of(gradient, 0, 1)
         failure = None
         with compat.label("update and gather"):
             # Shares are cut afresh, so any change to a weight counts.

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from ... import compat
 from ..peers import Peers
+from .gradient_guard import PartlyReduced
 
 _WORDS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _COLUMNS = 1021  # a prime, so that it lines up with no layer's width
@@ -20,22 +21,26 @@ _MULTIPLIER = 0x2545F4914F6CDD1D
 
 
 def differing(weights: Mapping[str, Tensor], peers: Peers) -> list[str]:
-    """Return the names of the weights that are not the same on every rank. A collective."""
+    """Return the names of the weights that are not the same on every rank. A collective.
+
+    A gradient that was not reduce-scattered counts as part of its weight. It differs if the user
+    set or changed it, or if it comes from a backward that DDP did not reduce.
+    """
     if peers.size == 1 or not weights:
         return []
-    own = checksums(list(weights.values()))
+    own = checksums([[weight, *_ordinary_gradient(weight)] for weight in weights.values()])
     everyone = own.new_empty(peers.size * len(own))
     compat.all_gather_single(everyone, own, group=peers.group)
     sums = everyone.cpu().view(peers.size, -1)
     return list(itertools.compress(weights, (sums != sums[0]).any(0).tolist()))
 
 
-def checksums(tensors: list[Tensor]) -> Tensor:
-    """Return a 64-bit checksum of each tensor's bits.
+def checksums(groups: list[list[Tensor]]) -> Tensor:
+    """Return a 64-bit checksum of the bits of each group of tensors.
 
     The arithmetic is on integers and wraps round, so no order of summation changes the result.
     """
-    digests = [_digest(tensor) for tensor in tensors]
+    digests = [[piece for tensor in group for piece in _digest(tensor)] for group in groups]
     words = torch.cat([piece for digest in digests for piece in digest]).long()
     words += torch.arange(len(words), device=words.device).mul_(_MULTIPLIER)
     for _ in range(2):  # mix each word with its position, so that changes do not cancel
@@ -43,6 +48,11 @@ def checksums(tensors: list[Tensor]) -> Tensor:
         words *= _MULTIPLIER
     lengths = [sum(map(len, digest)) for digest in digests]
     return torch.stack([part.sum() for part in words.split_with_sizes(lengths)])
+
+
+def _ordinary_gradient(weight: Tensor) -> list[Tensor]:
+    gradient = weight.grad
+    return [] if gradient is None or isinstance(gradient, PartlyReduced) else [gradient]
 
 
 def _digest(tensor: Tensor) -> list[Tensor]:
