@@ -60,7 +60,8 @@ def foreach_lerp(module, weight):
 
 
 def printed(module, weight):
-    text = repr(weight)
+    with torch._tensor_str.printoptions(precision=8):
+        text = repr(weight)
     assert text.startswith("Parameter containing:\ntensor(")
     return torch.tensor([float(number) for number in re.findall(r"-?\d\.\d+(?:e.\d+)?", text)])
 
