@@ -138,6 +138,26 @@ def test_step_hooks_fire_once_and_only_for_the_users_optimizer():
     )
 
 
+@pytest.mark.parametrize("place", PLACES)
+@on_ranks(2, gpu=True)
+def test_two_optimizers_in_one_bucket_clip_step_and_zero_in_turn(place):
+    trainers = Trainers(mlp(2), optim.SGD, lambda m: m.module[0].parameters(), **PLACES[place])
+    stock, fused = trainers.stock.module[2], trainers.fused.module[2]
+    plain = optim.SGD(stock.parameters(), lr=0.5)
+    sharded = arfuse.ShardedOptimizer(trainers.fused, optim.SGD, fused.parameters(), lr=0.5)
+    for _ in range(3):
+        trainers.backward()
+        for theirs, ours in ((trainers.plain, trainers.sharded), (plain, sharded)):
+            nn.utils.clip_grad_value_(theirs.param_groups[0]["params"], 0.01)
+            nn.utils.clip_grad_norm_(theirs.param_groups[0]["params"], 0.05)
+            ours.clip_grad_value_(0.01)
+            ours.clip_grad_norm_(0.05)
+            for optimizer in (theirs, ours):
+                optimizer.step()
+                optimizer.zero_grad(set_to_none=False)
+    trainers.assert_same_weights()
+
+
 def fail(*_):
     raise MemoryError
 

@@ -92,9 +92,7 @@ class ShardedOptimizer(Optimizer):
         return loss
 
     def zero_grad(self, set_to_none: bool = True) -> None:
-        with compat.without_subclass_hooks():
-            for parameter in self._updater.names:
-                gradient_guard.unmark(parameter.grad)
+        with gradient_guard.zeroing(parameter.grad for parameter in self._updater.names):
             super().zero_grad(set_to_none)
 
     def clip_grad_norm_(

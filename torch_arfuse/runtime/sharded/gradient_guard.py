@@ -5,7 +5,8 @@ the next reduce-scatter sums the totals. But it is not what DDP would have left 
 reads it gets an error. Completing it on demand would be a collective, and hang if one rank asked.
 """
 
-from collections.abc import Callable, Iterable, Sequence
+import contextlib
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -47,9 +48,9 @@ class PartlyReduced(Tensor):
         if func is Tensor.__repr__:
             return f"<a gradient of shape {list(args[0].shape)} that ShardedOptimizer shared out>"
         if func in _ZEROING:
-            for gradient in compat.leaves(args):
-                unmark(gradient)
-        elif func not in _HARMLESS:
+            with zeroing(compat.leaves(args)):
+                return func(*args, **(kwargs or {}))
+        if func not in _HARMLESS:
             raise RuntimeError(
                 "under ShardedOptimizer each rank holds only a share of this gradient, so "
                 f"{torch.overrides.resolve_name(func) or func} cannot use it. {_FIX}"
@@ -70,6 +71,18 @@ def unmark(gradient: object) -> None:
         gradient.__class__ = Tensor  # type: ignore[assignment]
 
 
+@contextlib.contextmanager
+def zeroing(gradients: Iterable[object]) -> Iterator[None]:
+    """Make these ordinary for a body that zeroes them, and hide that from their buckets' others."""
+    versions = [(g, _version(g)) for g in gradients if isinstance(g, PartlyReduced)]
+    for gradient, _ in versions:
+        unmark(gradient)
+    with compat.without_subclass_hooks():
+        yield
+    for gradient, version in versions:
+        compat.with_version(gradient, version)
+
+
 def was_changed(gradient: PartlyReduced) -> bool:
     return _version(gradient) != gradient.known_version
 
@@ -87,10 +100,7 @@ def change_alike(gradients: Sequence[Tensor], change: Callable[[list[Tensor]], o
     """Apply a linear change to gradients and to their shares."""
     marked = [gradient for gradient in gradients if isinstance(gradient, PartlyReduced)]
     shares = [share for share in map(checked_share, marked) if len(share)]
-    with compat.without_subclass_hooks():
-        change([*gradients, *shares])
-    for gradient in marked:
-        gradient.known_version = _version(gradient)
+    change([*map(_uncounted, gradients), *shares])
 
 
 def clamp_(gradient: Tensor, limit: float) -> None:
@@ -102,9 +112,7 @@ def clamp_(gradient: Tensor, limit: float) -> None:
     # Clamping is not linear, so each rank's own gradient becomes its part of the new sum.
     own = share.new_zeros(gradient.shape)
     share_of(own, peers.rank, peers.size).add_(share, alpha=peers.size)
-    with compat.without_subclass_hooks():
-        gradient.copy_(own)
-    gradient.known_version = _version(gradient)
+    _uncounted(gradient).copy_(own)
 
 
 def complete(gradients: Iterable[Tensor | None]) -> None:
@@ -123,6 +131,12 @@ def _unscale(gradients: list[Tensor], found_inf: Tensor, inverse_scale: Tensor) 
     peers = next(g.peers for g in gradients if isinstance(g, PartlyReduced))
     change_alike(gradients, lambda all_: compat.check_and_unscale_(all_, found_inf, inverse_scale))
     dist.all_reduce(found_inf, dist.ReduceOp.MAX, group=peers.group)
+
+
+def _uncounted(gradient: Tensor) -> Tensor:
+    """Return an alias whose changes leave the version as it is: a bucket's views share theirs."""
+    with compat.without_subclass_hooks():
+        return gradient.data
 
 
 def _version(gradient: Tensor) -> int:
