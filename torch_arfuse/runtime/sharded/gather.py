@@ -75,6 +75,7 @@ class Gatherer:
         """None until a forward has been watched. Till then, nothing overlaps."""
         self._weights = weights
         self._peers = peers
+        self._module = module
         self._channel = channel
         self._described = [describe(name, weight) for name, weight in weights.items()]
         graph = BackwardGraph(tuple(self._described), 0.0)
@@ -99,7 +100,8 @@ class Gatherer:
             self._forwards += 1
             if self._forwards > 1:  # the first is slow, and is when torch.compile looks
                 watched = {} if compat.anything_was_compiled() else self._weights
-                self._reads = FirstReads(watched, self._owners, Clock(self._peers.device))
+                clock = Clock(self._peers.device)
+                self._reads = FirstReads(self._module, watched, self._owners, clock)
 
     def land(self) -> None:
         """Wait for every weight, and end any watch. Local."""
