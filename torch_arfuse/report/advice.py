@@ -24,7 +24,7 @@ def advise(problem: Problem, choice: Choice) -> tuple[Advice, ...]:
         (
             "ShardedOptimizer",
             what_if.sharded_optimizer_s(problem, choice),
-            "it also divides the optimizer's time and state by the number of ranks",
+            "that is with overlap=True, and it also divides the optimizer's state among the ranks",
         ),
     ):
         if saved_s is None:
