@@ -48,6 +48,7 @@ def test_replanning_knows_ddps_own_layout(cap_mb, find_unused):
     torch.use_deterministic_algorithms(False)
     twins.fused.fusion.replan()
     twins.step()
+    twins.step()  # the buckets change at its forward
     assert buckets_of(twins.fused) == buckets_of(twins.stock)
 
 
