@@ -15,11 +15,11 @@ import torch
 import torch.distributed as dist
 
 from harness import Timed, setting, start_job
-from torch_arfuse.planning import FLAT, ROUTES
-from torch_arfuse.runtime.discovery import discover
-from torch_arfuse.runtime.groups import Lease
-from torch_arfuse.runtime.peers import Peers
-from torch_arfuse.runtime.routes import Route, Routes
+from torch_arfuse.comm import PATHS, Route, Routes
+from torch_arfuse.comm.discovery import discover
+from torch_arfuse.comm.groups import Lease
+from torch_arfuse.comm.peers import Peers
+from torch_arfuse.planning import FLAT
 from torch_arfuse.topology import load
 
 
@@ -30,7 +30,7 @@ class Allreduce(Timed):
     device: torch.device
 
     def step(self) -> None:
-        self.route.launch(self.message).wait()
+        self.route.sum(self.message, 1.0).wait()
 
 
 def main() -> None:
@@ -45,7 +45,7 @@ def main() -> None:
     peers = Peers(cast(dist.ProcessGroup, dist.group.WORLD), device)
     topology = discover(peers, load(args.topology) if args.topology else None)
     routes = Routes(topology, Lease(peers))
-    routes.keep(ROUTES)
+    routes.keep(PATHS)
 
     lines = ["| MiB | route | ms | quartiles | x flat |", "|---|---|---|---|---|"]
     shuffler = random.Random(0)
@@ -54,7 +54,7 @@ def main() -> None:
         times_s: dict[str, list[float]] = {name: [] for name in routes.open}
         for _ in range(args.rounds + 1):
             for name in shuffler.sample(list(times_s), len(times_s)):
-                timed = Allreduce(routes.open[name], message, device)
+                timed = Allreduce(routes.new(name), message, device)
                 times_s[name].append(timed.time_s(10 if device.type == "cuda" else 1))
         for name, (_, *kept_s) in times_s.items():
             low, middle, high = np.percentile(kept_s, (25, 50, 75)) * 1e3

@@ -23,10 +23,10 @@ from torch.nn.parallel import DistributedDataParallel
 import contenders
 from contenders import DEFAULT_DDP, NO_COMMUNICATION, OURS, Contender
 from harness import hardware, start_job
+from torch_arfuse.comm.lanes import new_lane
+from torch_arfuse.comm.paths import Flat
 from torch_arfuse.planning import FLAT, Link
 from torch_arfuse.planning.profile import Profile
-from torch_arfuse.runtime.groups.lanes import new_lane
-from torch_arfuse.runtime.routes.route import Pending
 from torch_arfuse.trace import Clock
 from workloads import WORKLOADS
 
@@ -41,7 +41,9 @@ class DelayedRoute:
             torch.cuda._sleep(cycles)
             self._cycles_per_s = cycles / clock.between_s(start, clock.mark())
 
-    def launch(self, tensor: Tensor, then: Callable[[], object] = lambda: None) -> Pending:
+    def launch(
+        self, tensor: Tensor, then: Callable[[], object] = lambda: None
+    ) -> Callable[[], object]:
         def transfer() -> None:
             time_s = float(self._link.time_s(tensor.nbytes))
             if tensor.is_cuda:
@@ -51,7 +53,7 @@ class DelayedRoute:
             then()
 
         self._lane.follow_caller()
-        return Pending(self._lane.submit(transfer), tensor)
+        return self._lane.submit(transfer)
 
     def ddp(self, module: nn.Module, cap_mb: int | None) -> nn.Module:
         def hook(_: object, bucket: dist.GradBucket) -> Future[Tensor]:
@@ -86,8 +88,8 @@ def main() -> None:
         OURS: contenders.ours(),
     }
     model, batch = WORKLOADS[args.workload].model(), WORKLOADS[args.workload].batch()
-    with mock.patch("torch_arfuse.runtime.routes.FlatRoute", return_value=route):
-        trainers = {k: c.trainer(copy.deepcopy(model), batch, device) for k, c in field.items()}
+    mock.patch.object(Flat, "launch_sum", route.launch).start()
+    trainers = {k: c.trainer(copy.deepcopy(model), batch, device) for k, c in field.items()}
     for trainer in trainers.values():
         trainer.warm_up()
     steps_s: dict[str, list[float]] = {label: [] for label in trainers}

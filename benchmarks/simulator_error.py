@@ -36,7 +36,7 @@ def plans_of(fusion: arfuse.Fusion) -> dict[str, Plan]:
         "reversed": BySize(8).layout(graph, cost)[::-1],
     }
     plans = {
-        name: Plan.priced(layout, "index", graph, cost.flat) for name, layout in layouts.items()
+        name: Plan.priced(layout, "index", graph, cost.like_ddp) for name, layout in layouts.items()
     }
     shared = [{"ours": fusion.plan, **plans}]
     dist.broadcast_object_list(shared)

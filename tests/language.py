@@ -11,9 +11,9 @@ from torch.utils.checkpoint import checkpoint
 import torch_arfuse as arfuse
 from ranks import assert_same_on_every_rank, device
 from torch_arfuse import compat
+from torch_arfuse.payloads.rows import tables
+from torch_arfuse.payloads.rows.witness import Witness
 from torch_arfuse.planning import CostModel, Link, Parameter
-from torch_arfuse.runtime.tables import watch
-from torch_arfuse.runtime.tables.witness import Witness
 from torch_arfuse.trace import describe
 from twins import WIDTH, Twins, mlp
 
@@ -66,13 +66,13 @@ def twins_by_rows(module, tied, wire_dtype=None, dense_part_before=1, **kwargs):
 def finding_by(method):
     """CUDA's way of finding rows runs on the CPU too."""
     if method == "witness":
-        return mock.patch.object(watch, "_finder_for", lambda weight: Witness)
+        return mock.patch.object(tables, "_finder_for", lambda weight: Witness)
     return contextlib.nullcontext()
 
 
 def slow_link():
     cost = CostModel({"flat": Link.assumed(1e-5, 1e6)})
-    return mock.patch("torch_arfuse.runtime.preparation.probe", return_value=cost)
+    return mock.patch("torch_arfuse.lifecycle.preparation.probe", return_value=cost)
 
 
 @contextlib.contextmanager

@@ -86,7 +86,7 @@ def test_state_that_does_not_fit_is_refused_with_nothing_lost():
     trainers = Trainers(mlp())
     trainers.train(3)
     # An earlier release let each rank save its own share to a file.
-    with mock.patch("torch_arfuse.optimizer.checkpoint._OnlyAShare", None):
+    with mock.patch("torch_arfuse.sharded.checkpoint._OnlyAShare", None):
         torch.save(trainers.sharded.state_dict(), file := io.BytesIO())
     files = from_every_rank(file.getvalue())
     own, other = (

@@ -15,7 +15,7 @@ import torch.distributed as dist
 import torch_arfuse as arfuse
 from language import Language, tokens
 from ranks import CONTEXT, on_ranks, threads_and_files
-from torch_arfuse.runtime import probe
+from torch_arfuse.fusion import probe
 from trainers import Trainers
 from twins import TINY_BUCKETS, Twins, buckets_of, loss_of, mlp
 
@@ -106,7 +106,7 @@ def test_a_failing_planner_leaves_ddps_layout_with_one_warning():
 @on_ranks(2)
 def test_a_failure_to_plan_the_gathers():
     trainers = Trainers(mlp())
-    with mock.patch("torch_arfuse.runtime.sharded.gather.gather_plan", side_effect=KeyError):
+    with mock.patch("torch_arfuse.sharded.gather.gather_plan", side_effect=KeyError):
         trainers.train(4)
     trainers.assert_same_weights()
 

@@ -8,7 +8,7 @@ import torch.distributed as dist
 
 import torch_arfuse as arfuse
 from ranks import device, on_ranks, threads_and_files
-from torch_arfuse.runtime.groups import GroupManager, GroupSpec, Kind, connect
+from torch_arfuse.comm.groups import GroupManager, GroupSpec, Kind, connect
 from twins import Twins, mlp
 
 SPECS = (GroupSpec("ends", (2, 0)), GroupSpec("all", (0, 1, 2)), GroupSpec("low", (0, 1)))

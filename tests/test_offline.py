@@ -92,7 +92,7 @@ def test_the_step_follows_the_compute_and_the_cluster():
 
 def test_extrapolation_is_bound_by_the_network():
     far = cluster.extended(cluster.assumed_node(None), 8, 128, network_gbps=100)
-    assert far.cost.transfer_s(1e9) == pytest.approx(2 * 1e9 / (12.5e9 * 0.8), rel=0.02)
+    assert far.cost.baseline.time_s(1e9) == pytest.approx(2 * 1e9 / (12.5e9 * 0.8), rel=0.02)
 
 
 @pytest.mark.parametrize(

@@ -57,7 +57,7 @@ def test_a_failed_save_leaves_the_old_file(tmp_path):
     ("damage", "message"),
     [
         (lambda plan: plan.pop("format"), "not a plan"),
-        (lambda plan: plan.update(version=3), "version 3.*upgrade"),
+        (lambda plan: plan.update(version=4), "version 4.*upgrade"),
         (lambda plan: plan.pop("groups"), '"groups" is missing'),
         (lambda plan: plan["groups"][0].update(params="head.bias"), "type list"),
         (lambda plan: plan["groups"][0]["params"].pop(), "'head.weight' is in no group"),

@@ -5,15 +5,16 @@ import torch
 import torch.distributed as dist
 
 from ranks import assert_same_on_every_rank, device, on_ranks
-from torch_arfuse.runtime.peers import Peers
-from torch_arfuse.runtime.probe import probe
-from torch_arfuse.runtime.routes.flat import FlatRoute
+from torch_arfuse.comm.peers import Peers
+from torch_arfuse.comm.probe import probe
 
 
 @on_ranks(2, 3, gpu=True)
 def test_every_rank_gets_the_same_curve():
     peers = Peers(dist.group.WORLD, device())
-    cost = probe(peers, {"flat": FlatRoute(peers.group)}, 300_000, torch.bfloat16)
+    cost = probe(
+        peers, {"flat": lambda t: dist.all_reduce(t, async_op=True).wait}, 300_000, torch.bfloat16
+    )
     assert_same_on_every_rank(cost)
     assert cost.links["flat"].sizes_bytes[0] == 1024 and cost.links["flat"].latency_s > 0
     assert cost.launch_s > 0 and cost.pack_s_per_byte > 0 and cost.wire_dtype == "bfloat16"
@@ -36,6 +37,6 @@ class TokenBucketRoute:
 def test_the_probe_keeps_to_its_budget_on_any_link(bytes_per_s):
     route = TokenBucketRoute(bytes_per_s)
     with mock.patch("torch_arfuse.trace.Clock.mark", lambda _: route.now_s):
-        cost = probe(Peers(dist.group.WORLD, device()), {"flat": route}, 10**10, None)
+        cost = probe(Peers(dist.group.WORLD, device()), {"flat": route.launch}, 10**10, None)
     assert route.now_s < 3
-    assert cost.transfer_s(1e9) == pytest.approx(1e9 / bytes_per_s, rel=0.1)
+    assert cost.baseline.time_s(1e9) == pytest.approx(1e9 / bytes_per_s, rel=0.1)

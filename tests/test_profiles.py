@@ -73,7 +73,7 @@ def test_the_published_runs():
     for name, time_s in (("a100x8_1node.txt", 225.0e-6), ("h100x8_1node.txt", 123.0e-6)):
         profile = Profile.load(SAMPLES / name)
         assert (profile.ranks, profile.hosts) == (8, 1)
-        assert profile.cost.transfer_s(2**24) == pytest.approx(time_s, rel=0.02)
+        assert profile.cost.baseline.time_s(2**24) == pytest.approx(time_s, rel=0.02)
 
 
 @pytest.mark.parametrize(
@@ -103,7 +103,7 @@ def test_a_profile_takes_the_place_of_the_probe():
         with pytest.raises(ProfileError, match="measured on 2 cpu rank"):
             arfuse.FusedDDP(mlp(), config=config)
         return
-    with mock.patch("torch_arfuse.runtime.preparation.probe", side_effect=AssertionError):
+    with mock.patch("torch_arfuse.lifecycle.preparation.probe", side_effect=AssertionError):
         twins = Twins(mlp(), config)
     twins.train(15)
     assert twins.fused.fusion.cost.links == {"flat": Profile.load(VERSION_1).cost.links["flat"]}

@@ -2,6 +2,7 @@
 
 import random
 import time
+from dataclasses import replace
 from unittest import mock
 
 import pytest
@@ -122,8 +123,8 @@ def test_lengths_that_flatter_one_side_and_a_slow_loader_do_not_decide_the_trial
     """The plan gets the short inputs if it is slower, and the long ones if it is not."""
     module, cost = Timed(), CostModel({"flat": Link.assumed(1e-4, 1e9)})
     with (
-        mock.patch("torch_arfuse.runtime.preparation.probe", return_value=cost),
-        mock.patch("torch_arfuse.runtime.warmup.fit_slowdown", return_value=cost),
+        mock.patch("torch_arfuse.lifecycle.preparation.probe", return_value=cost),
+        mock.patch("torch_arfuse.lifecycle.warmup.fit_slowdown", return_value=cost),
         mock.patch("torch_arfuse.trace.Clock.mark", lambda _: module.now_s),
         mock.patch("torch_arfuse.planning.choice.Problem.choose", one_group),
     ):
@@ -131,6 +132,7 @@ def test_lengths_that_flatter_one_side_and_a_slow_loader_do_not_decide_the_trial
         for step in range(40):
             module.now_s += random.random() * dist.get_rank()
             time.sleep(0.003 * dist.get_rank())
+            model.fusion.engine.install_pending()
             on_plan = step >= 14 and len(buckets_of(model)) == 1
             rows = (4, 40)[step % 2 if step < 14 else on_plan != bool(plan_loses_s)]
             loss = loss_of(model(batch(rows)))
@@ -141,4 +143,4 @@ def test_lengths_that_flatter_one_side_and_a_slow_loader_do_not_decide_the_trial
 
 
 def one_group(problem):
-    return arfuse.planning.choice.Choice((tuple(problem.graph.by_name),))
+    return replace(problem.ddp, groups=(arfuse.Group(tuple(problem.graph.by_name)),))

@@ -102,7 +102,7 @@ def test_one_rank_may_record_alone_also_under_a_sharded_optimizer():
         trainers.fused.fusion.record(2)  # waits for planning to end
     trainers.train(17)
     trainers.assert_same_weights()
-    with mock.patch("torch_arfuse.runtime.recording._PATIENCE_S", 0):
+    with mock.patch("torch_arfuse.lifecycle.recording._PATIENCE_S", 0):
         report = trainers.fused.fusion.report(quiet=True)
     assert list(report.recorded) == [0][dist.get_rank() :] and "gathers" in str(report)
     with pytest.raises(ValueError, match="1 to 1000 steps"):

@@ -13,10 +13,11 @@ import torch_arfuse as arfuse
 from language import Language, message_sizes, rows_plan, run, tokens
 from machines import CUBE_MESH, MACHINES, pairs, switched
 from ranks import assert_same_on_every_rank, device, on_ranks
+from torch_arfuse.comm import Routes
+from torch_arfuse.comm.groups import Communicator, Lease
+from torch_arfuse.comm.paths import path, trees
+from torch_arfuse.comm.peers import Peers
 from torch_arfuse.planning import BackwardGraph, CostModel, Gradient, Link, Optimal, Plan
-from torch_arfuse.runtime.groups import Communicator, Lease
-from torch_arfuse.runtime.peers import Peers
-from torch_arfuse.runtime.routes import Routes, route, trees
 from torch_arfuse.topology import Topology
 from trainers import Trainers
 from twins import SMALL_GROUPS, MixedDtypes, TiedLanguageModel, Twins, loss_of, mlp, settle, stall
@@ -32,7 +33,7 @@ def islands():
 
 
 def small_chunks():
-    return mock.patch.dict(route._CHUNK_BYTES, cpu=(512, 512), cuda=(512, 512))
+    return mock.patch.dict(path._CHUNK_BYTES, cpu=(512, 512), cuda=(512, 512))
 
 
 def delayed(method):
@@ -52,7 +53,7 @@ def assert_sums(topology, name):
     messages = [
         torch.randint(-8, 8, (size,), device=device()).to(dtype)
         for dtype in DTYPES
-        for size in (0, 1, 3, 301)
+        for size in (0, 1, 3, 1301)
     ]
     expected = [message.clone() for message in messages]
     for message in expected:
@@ -64,7 +65,7 @@ def assert_sums(topology, name):
         delayed(Communicator.exchange),
         delayed(Communicator.all_reduce),
     ):
-        for transfer in [routes.open[name].launch(m) for m in (*messages, inexact)]:
+        for transfer in [routes.new(name).sum(m, 1.0) for m in (*messages, inexact)]:
             transfer.wait()
     assert all(map(torch.equal, messages, expected))
     assert_same_on_every_rank(inexact.tolist())
@@ -146,8 +147,8 @@ def test_torchruns_nodes_are_probed_and_unused_groups_end(faster):
 
     with (
         mock.patch.dict(os.environ, GROUP_RANK=str(dist.get_rank() % 2)),
-        mock.patch("torch_arfuse.runtime.preparation.probe", probe),
-        mock.patch("torch_arfuse.runtime.trial.Trial.plan_is_slower", False),
+        mock.patch("torch_arfuse.lifecycle.preparation.probe", probe),
+        mock.patch("torch_arfuse.lifecycle.trial.Trial.plan_is_slower", False),
     ):
         twins = Twins(mlp())
         assert bool(twins.fused.fusion.groups.record) == (faster != "flat"), "before any step"

@@ -10,10 +10,10 @@ import torch_arfuse as arfuse
 from language import ROWS, Language, finding_by, run, slow_link, tokens
 from ranks import assert_same_on_every_rank, on_ranks
 from torch_arfuse import compat
+from torch_arfuse.lifecycle.trial import Trial
+from torch_arfuse.payloads.rows.cost import Touched, offer
 from torch_arfuse.planning import BackwardGraph, CostModel, Gradient, Link, Optimal, simulate
 from torch_arfuse.planning.choice import Problem
-from torch_arfuse.planning.rows import Table, Touched
-from torch_arfuse.runtime.trial import Trial
 from torch_arfuse.trace import trace
 from twins import SETTLES_WITHIN, Twins, loss_of
 
@@ -120,17 +120,18 @@ def test_deterministic_runs_use_rows_and_repeat():
     assert torch.equal(*runs)
 
 
-def problem(table, bytes_per_s=100e6):
+def problem(share, dense_ready_s=None, bytes_per_s=100e6):
     layers = [Gradient(f"w{i}", (250_000,), "float32", 10**6, ready_s=0.1 * i) for i in range(1, 9)]
     gradients = (*layers, Gradient("table", (10_000, 250), "float32", 10**7, ready_s=0.9))
     cost = CostModel({"flat": Link.assumed(1e-4, bytes_per_s)}, 1e-4, 1e-10, 0.1)
     ddp_layout = (tuple(g.name for g in gradients),)
+    table = offer(gradients[-1], Touched(2, share * 10_000, share * 10_000), dense_ready_s)
     return Problem(Optimal(), BackwardGraph(gradients, 0.9), cost, ddp_layout, True, [table])
 
 
 def test_a_tied_table_sends_its_dense_part_when_it_exists():
-    tied = problem(Table("table", 0.05, dense_ready_s=0.15))
-    plan = tied.plan(tied.choose())
+    tied = problem(0.05, dense_ready_s=0.15)
+    plan = tied.described(tied.choose())
     assert plan.groups[-1] == arfuse.Group(("table",), "rows", plan.groups[-1].dense_part_before)
     assert sum(len(g.params) for g in plan.groups[: plan.groups[-1].dense_part_before]) <= 1
     assert plan.predicted_step_s < 0.95 and plan.baselines["ddp"] > 1.05
@@ -139,13 +140,13 @@ def test_a_tied_table_sends_its_dense_part_when_it_exists():
 @pytest.mark.parametrize(
     "dense",
     [
-        problem(Table("table", 0.9)),
-        problem(Table("table", 0.05, dense_ready_s=0.9)),
-        problem(Table("table", 0.05), bytes_per_s=1e12),
+        problem(0.9),
+        problem(0.05, dense_ready_s=0.9),
+        problem(0.05, bytes_per_s=1e12),
     ],
 )
 def test_where_dense_wins(dense):
-    assert set(dense.plan(dense.choose()).routes) == {"flat"}
+    assert set(dense.described(dense.choose()).routes) == {"flat"}
 
 
 def test_a_plan_keeps_slack_where_that_is_nearly_free():

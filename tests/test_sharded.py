@@ -13,7 +13,7 @@ from torch.nn.parallel import DistributedDataParallel
 import torch_arfuse as arfuse
 from language import Language, message_sizes, rows_plan, tokens
 from ranks import assert_same_on_every_rank, device, on_ranks
-from torch_arfuse.runtime.groups import Communicator
+from torch_arfuse.comm.groups import Communicator
 from trainers import Trainers
 from twins import (
     SETTLES_WITHIN,

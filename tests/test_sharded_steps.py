@@ -14,7 +14,7 @@ from torch.optim.optimizer import (
 import torch_arfuse as arfuse
 from ranks import device, on_ranks
 from test_checkpoints import assert_same_state
-from torch_arfuse.runtime.sharded.divergence import checksums
+from torch_arfuse.sharded.divergence import checksums
 from trainers import PLACES, Trainers
 from twins import WIDTH, ConvNet, batch, loss_of, mlp
 

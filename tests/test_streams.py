@@ -2,6 +2,7 @@
 
 import contextlib
 import random
+from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
 import pytest
@@ -11,23 +12,26 @@ import torch.distributed as dist
 import torch_arfuse as arfuse
 from language import Language, rows_plan, tokens
 from ranks import device, on_ranks
-from torch_arfuse.runtime.routes.flat import FlatRoute
+from torch_arfuse.comm.paths.flat import Flat
 from trainers import Trainers
 from twins import SMALL_GROUPS, TINY_BUCKETS, Twins, batch, loss_of, mlp, settle, stall
 
 
-class LateRoute(FlatRoute):
-    """Starts each collective late, so that a reader who does not wait sees a local gradient."""
+def late_sums():
+    """Start each collective late, so that a reader who does not wait sees a local gradient."""
+    launch = Flat.launch_sum
 
-    def launch(self, tensor):
+    def launch_late(path, tensor):
         if not tensor.is_cuda:
-            stall()
-            return super().launch(tensor)
+            return pool.submit(lambda: (stall(), launch(path, tensor)())).result
         side = torch.cuda.Stream()
         side.wait_stream(torch.cuda.current_stream())
         with torch.cuda.stream(side):
             stall()
-            return super().launch(tensor)
+            return launch(path, tensor)
+
+    pool = ThreadPoolExecutor(1)
+    return mock.patch.object(Flat, "launch_sum", launch_late)
 
 
 @pytest.mark.parametrize("side_stream", [False, True])
@@ -38,7 +42,7 @@ def test_delays_change_nothing(wire_dtype, side_stream):
     on_side = side_stream and device().type == "cuda"
     with (
         torch.cuda.stream(torch.cuda.Stream()) if on_side else contextlib.nullcontext(),
-        mock.patch("torch_arfuse.runtime.routes.FlatRoute", LateRoute),
+        late_sums(),
     ):
         config = arfuse.Config(wire_dtype=wire_dtype)
         twins = Twins(mlp(), config, tolerance=wire_dtype and 0.05, **TINY_BUCKETS)
@@ -58,14 +62,14 @@ def test_delays_change_nothing(wire_dtype, side_stream):
 def test_delays_change_nothing_for_rows_and_a_sharded_optimizer(tied):
     random.seed(dist.get_rank())
     module = Language(tied)
-    with mock.patch("torch_arfuse.runtime.routes.FlatRoute", LateRoute):
-        trainers = Trainers(module, config=arfuse.Config(plan=rows_plan(module, tied, 1)))
+    trainers = Trainers(module, config=arfuse.Config(plan=rows_plan(module, tied, 1)))
     for parameter in module.body.parameters():
         parameter.register_hook(lambda grad: (stall(), grad.clone())[1])
     for x in [tokens() for _ in range(8)]:
         for model, optimizer in trainers:
             optimizer.zero_grad()
-            loss_of(model(x)).backward()
+            with late_sums():
+                loss_of(model(x)).backward()
         stall()
         trainers.update()
     trainers.assert_same_weights()

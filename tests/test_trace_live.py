@@ -18,7 +18,7 @@ from torch.utils.checkpoint import checkpoint
 import torch_arfuse as arfuse
 from language import Language, tokens
 from ranks import on_ranks
-from torch_arfuse.runtime.tables.watch import candidates
+from torch_arfuse.payloads.rows.tables import candidates
 from torch_arfuse.trace import Tracer, describe
 from torch_arfuse.trace import tracer as walks
 from twins import SMALL_GROUPS, WIDTH, Twins, batch, loss_of, mlp
@@ -214,7 +214,9 @@ def test_a_hidden_look_up_leaves_its_table_a_candidate_for_rows(hidden_by, tied)
     if hidden_by == "compile":
         module.compile(backend="aot_eager")
     graph = traced(module, torch.zeros(2, 6, dtype=torch.long))
-    assert not graph.untraced_because and candidates(module, graph) == {"table.weight": tied}
+    assert not graph.untraced_because and candidates(dict(module.named_parameters()), graph) == {
+        "table.weight": tied
+    }
     assert graph.by_name["table.weight"].lookups == 12
 
 

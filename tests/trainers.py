@@ -56,7 +56,7 @@ class Trainers:
     def update(self):
         # Bandwidth is all that counts on this link, so each layer's weights travel on their own.
         cost = CostModel({"flat": Link.assumed(1e-9, 1e7)})
-        with mock.patch("torch_arfuse.runtime.sharded.gather.probe", return_value=cost):
+        with mock.patch("torch_arfuse.sharded.gather.probe", return_value=cost):
             for _, optimizer in self:
                 optimizer.step()
 

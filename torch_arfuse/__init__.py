@@ -4,11 +4,11 @@ from . import kernels
 from .config import Config, ConfigError
 from .ddp import FusedDDP, attach
 from .deploy import DeployError, deploy
-from .optimizer import ShardedOptimizer
+from .fusion import Fusion
 from .planning import ByIndex, BySize, EqualCompute, Group, Optimal, Plan, PlanError, TailBudget
 from .planning.profile import ProfileError
 from .report import Report
-from .runtime import Fusion
+from .sharded import ShardedOptimizer
 from .topology import Topology, TopologyError
 
 __all__ = [

@@ -6,12 +6,13 @@ from dataclasses import dataclass
 
 import torch
 
-from .planning import PLANNERS, ROUTES, Plan, Planner
+from .comm import PATHS
+from .payloads import PAYLOADS
+from .planning import PLANNERS, Plan, Planner
 from .topology import Topology, TopologyError, load
 from .trace import dtype_name
 
 _WIRE_DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
-_ROUTES = ("auto", *ROUTES)
 
 
 def _are_islands(value: object) -> bool:
@@ -57,7 +58,8 @@ class Config:
             self.wire_dtype in (None, *_WIRE_DTYPES),
             f"None or one of {', '.join(map(str, _WIRE_DTYPES))}",
         )
-        self._require("route", self.route in _ROUTES, f"one of {', '.join(map(repr, _ROUTES))}")
+        routes = ("auto", *PATHS, *PAYLOADS)
+        self._require("route", self.route in routes, f"one of {', '.join(map(repr, routes))}")
         self._require("links", isinstance(self.links, str | os.PathLike | None), "a path")
         self._require("bucket_views", isinstance(self.bucket_views, bool), "True or False")
         if not isinstance(self.topology, str | os.PathLike | Topology | None):

@@ -11,8 +11,8 @@ from torch.nn.parallel import DistributedDataParallel
 from .compat import InterceptedDDP, not_compiled, uncompiled
 from .compat.ddp import is_bypassed
 from .config import Config
-from .runtime import Fusion
-from .runtime.sharded.weight_guard import weights_unread
+from .fusion import Fusion
+from .sharded.weight_guard import weights_unread
 
 
 class FusedDDP(InterceptedDDP):

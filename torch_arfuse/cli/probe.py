@@ -10,12 +10,12 @@ import torch.distributed as dist
 from rich.console import Console
 from rich.progress import Progress
 
+from ..comm import Routes
+from ..comm import probe as probing
+from ..comm.discovery import discover
+from ..comm.groups import Lease
+from ..comm.peers import Peers
 from ..planning.profile import Profile
-from ..runtime import probe as probing
-from ..runtime.discovery import discover
-from ..runtime.groups import Lease
-from ..runtime.peers import Peers
-from ..runtime.routes import Routes
 
 
 @click.command()
@@ -67,6 +67,7 @@ def _measure(peers: Peers, seconds: float) -> Profile:
     topology = discover(peers, None)
     routes = Routes(topology, Lease(peers))
     routes.keep(routes.promising())
+    launches = {path: probing.summing(routes.new(path)) for path in routes.open}
     largest_bytes = probing.LARGEST_BYTES[peers.device.type]
     # Redrawn only between timings, so that the bar takes no time from them.
     with Progress(console=Console(stderr=True), auto_refresh=False, disable=peers.rank > 0) as bar:
@@ -75,7 +76,7 @@ def _measure(peers: Peers, seconds: float) -> Profile:
         def advance(route: str, size_bytes: int) -> None:
             bar.update(tasks[route], completed=math.log(size_bytes), refresh=True)
 
-        cost = probing.probe(peers, routes.open, largest_bytes, None, seconds, advance)
+        cost = probing.probe(peers, launches, largest_bytes, None, seconds, advance)
         for route in tasks:
             advance(route, largest_bytes)
     routes.keep(())

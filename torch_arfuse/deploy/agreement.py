@@ -12,8 +12,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from ..runtime.log import one_line
-from ..runtime.peers import Peers
+from ..comm.peers import Peers
+from ..log import one_line
 
 _FAILED = "forward failed on some rank"
 _SAME_OPERATORS = (

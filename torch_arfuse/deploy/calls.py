@@ -8,9 +8,9 @@ import torch
 from torch import Tensor, fx, nn
 
 from .. import compat
-from ..runtime.groups import Kind, Lease
-from ..runtime.peers import Peers
-from ..runtime.weak import weakly
+from ..comm.groups import Kind, Lease
+from ..comm.peers import Peers
+from ..weak import weakly
 from .agreement import Agreement, Checksum, DeployError, generators, rank_0s_randomness
 from .comm import Comm
 from .cuts import Cuts
@@ -34,7 +34,7 @@ class Calls:
     def __init__(self, model: nn.Module, cut: str, peers: Peers) -> None:
         self._model, self._peers = model, peers
         self._lease = lease = Lease(peers)
-        group = lease.everyone("deploy", Kind.SEPARATE if lease.is_native else Kind.SHARED)
+        group = lease.group_of_all("deploy", Kind.SEPARATE if lease.is_native else Kind.SHARED)
         self.comm = Comm(peers.rank, peers.size, group)
         self.comm.before_collective = weakly(self._check_progress)
         self.agreement = Agreement(peers)

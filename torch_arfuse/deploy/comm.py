@@ -12,8 +12,8 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from ..runtime.groups import Communicator
-from ..runtime.groups.communicator import Messages
+from ..comm.groups import Communicator
+from ..comm.groups.communicator import Messages
 from .info import Collective
 from .part import Part, Range, shares
 

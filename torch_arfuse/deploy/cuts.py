@@ -1,16 +1,16 @@
 """Which cut each kind of call gets."""
 
 from collections import OrderedDict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 
+from ..comm.peers import Peers
+from ..comm.probe import probe
 from ..planning import FLAT, Link
 from ..planning.unmeasured import assumed_cost
-from ..runtime.peers import Peers
-from ..runtime.probe import probe
-from ..runtime.routes.flat import FlatRoute
 from .choose import Candidate, cheapest
 from .part import Range, shares
 from .recording import Recording
@@ -65,6 +65,10 @@ class Cuts:
     def _measure_link(self) -> Link:
         peers = self._peers
         if self._cut != "auto" or peers.count(torch.are_deterministic_algorithms_enabled()):
-            return assumed_cost(peers.device.type, None).links[FLAT]
-        routes = {FLAT: FlatRoute(peers.group)}
-        return probe(peers, routes, _PROBE_BYTES, None, _PROBE_S).links[FLAT]
+            return assumed_cost(peers.device.type, None).baseline
+
+        def launch(values: Tensor) -> Callable[[], object]:
+            work: dist.Work = dist.all_reduce(values, group=peers.group, async_op=True)
+            return work.wait
+
+        return probe(peers, {FLAT: launch}, _PROBE_BYTES, None, _PROBE_S).baseline

@@ -8,9 +8,9 @@ import torch.distributed as dist
 from torch import nn
 
 from .. import compat
+from ..comm.peers import Peers
 from ..config import Config
-from ..runtime.peers import Peers
-from ..runtime.weak import weakly
+from ..weak import weakly
 from .calls import Calls
 from .gradients import Gradients
 

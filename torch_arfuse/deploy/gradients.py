@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from .. import compat
 from ..config import Config
 from ..ddp import FusedDDP
-from ..runtime.weak import weakly
+from ..weak import weakly
 from .alias import Alias
 
 

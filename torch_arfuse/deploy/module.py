@@ -11,10 +11,10 @@ import torch.distributed as dist
 from torch import fx, nn
 from torch.nn.parallel import DistributedDataParallel
 
+from ..comm.peers import Peers
 from ..config import Config
 from ..ddp import require_process_group
-from ..runtime import Fusion
-from ..runtime.peers import Peers
+from ..fusion import Fusion
 from .agreement import DeployError
 from .alias import Alias
 from .checkpoints import redirect_reentrant_checkpoints
@@ -41,11 +41,10 @@ def deploy(
     state = [*model.parameters(), *model.buffers()]
     parent: Any = group or dist.group.WORLD
     peers = Peers(parent, state[0].device if state else _default_device(parent))
-    everyone = peers.gather([repr(cut), _obstacle(model, cut)])
-    for rank, (their_cut, obstacle) in enumerate(everyone):
-        if obstacle:
-            raise DeployError(obstacle)
-        if their_cut != everyone[0][0]:
+    obstacle = _obstacle(model, cut)
+    everyone = peers.unanimous(repr(cut), DeployError(obstacle) if obstacle else None, DeployError)
+    for rank, their_cut in enumerate(everyone):
+        if their_cut != everyone[0]:
             raise DeployError(f"ranks 0 and {rank} deploy by different cuts")
     redirect_reentrant_checkpoints()
     return Deployed(model, cut, peers, config)

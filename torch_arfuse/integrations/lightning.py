@@ -11,8 +11,8 @@ from torch.optim import Optimizer
 
 from ..config import Config
 from ..ddp import attach
-from ..optimizer import ShardedOptimizer
-from ..runtime import Fusion
+from ..fusion import Fusion
+from ..sharded import ShardedOptimizer
 from .overrides import overridden
 
 

@@ -14,9 +14,9 @@ from transformers import Trainer, TrainerCallback
 from ..compat import uncompiled
 from ..config import Config
 from ..ddp import attach
-from ..optimizer import ShardedOptimizer
-from ..runtime import Fusion
-from ..runtime.log import logger
+from ..fusion import Fusion
+from ..log import logger
+from ..sharded import ShardedOptimizer
 from .overrides import overridden
 
 

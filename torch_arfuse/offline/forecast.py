@@ -2,11 +2,11 @@
 
 from dataclasses import dataclass, replace
 
+from ..payloads.rows.cost import estimated_offer
 from ..planning import PLANNERS, BackwardGraph, Optimal
 from ..planning.choice import Problem
 from ..planning.ddp import ddp_layout
 from ..planning.profile import Profile
-from ..planning.rows import Table
 from ..report import Report
 from ..topology import Topology
 from . import cluster
@@ -48,7 +48,7 @@ def forecast(model: Model, setting: Setting) -> Report:
     device = setting.device or known_device(profile.device) or "a100"
     graph = _graph(model, setting, device)
     tables = [
-        Table.estimated(g, profile.ranks)
+        estimated_offer(g, profile.ranks)
         for g in graph.gradients
         if g.lookups and not g.sparse and len(g.shape) == 2 and g.size_bytes
     ]
@@ -63,7 +63,7 @@ def forecast(model: Model, setting: Setting) -> Report:
         f"Links: {source}. Compute: estimated from {compute}."
     )
     return Report(
-        replace(problem.plan(choices[Optimal.name]), measured=False),
+        replace(problem.described(choices[Optimal.name]), measured=False),
         setting.topology,
         (remark,),
         baselines={name: problem.step_s(choice) for name, choice in choices.items()},

@@ -14,8 +14,8 @@ from torch import nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
 from torch.overrides import TorchFunctionMode
 
+from ..log import one_line
 from ..planning import BackwardGraph
-from ..runtime.log import one_line
 from ..trace import describe
 from ..trace.capture import trace_on_fakes
 from ..trace.op_cost import Roofline

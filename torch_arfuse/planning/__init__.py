@@ -1,20 +1,16 @@
 """Graphs, link curves, the simulator, planners and plans. numpy only: no processes, no devices."""
 
-from .cost import FLAT, ROUTES, TREES, TWO_LEVEL, CostModel
-from .graph import DENSE_PART, ROWS, BackwardGraph, Gradient, Layout
+from .cost import FLAT, RAW, CostModel
+from .graph import BackwardGraph, Gradient, Layout
 from .link import Link
 from .plan import Group, Parameter, Plan, PlanError
 from .planners import PLANNERS, ByIndex, BySize, EqualCompute, Optimal, Planner, TailBudget
 from .simulator import Timeline, simulate
 
 __all__ = [
-    "DENSE_PART",
     "FLAT",
     "PLANNERS",
-    "ROUTES",
-    "ROWS",
-    "TREES",
-    "TWO_LEVEL",
+    "RAW",
     "BackwardGraph",
     "ByIndex",
     "BySize",

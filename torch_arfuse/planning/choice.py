@@ -1,25 +1,21 @@
-"""From what is known of a model and its link to a plan."""
+"""From what is known of a model and its links to a plan."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
 
-from .cost import FLAT, CostModel
-from .graph import ROWS, BackwardGraph, Layout
-from .plan import Group, Plan
+from .cost import FLAT, RAW, CostModel
+from .graph import BackwardGraph, Layout
+from .plan import Group, Parameter, Plan
 from .planners import Optimal, Planner
-from .rows import DENSE_SHARE, Table, dense_part_of, fastest_with_rows, with_rows, with_tables_apart
 from .simulator import Timeline, simulate
 from .slack import with_slack
+from .stages import Offer, fitted_to_stages, staged
 from .unmeasured import safest_layout
 
-
-@dataclass(frozen=True)
-class Choice:
-    """A layout, and the tables in it that take the rows route."""
-
-    layout: Layout
-    by_rows: tuple[Table, ...] = ()
-    all_flat: bool = False
+_TRIED_ONE_BY_ONE = 4
+_MOST_GROUPS_TO_RECODE = 64
+_WORTH_AN_ENCODING = 0.02  # of the step
 
 
 @dataclass(frozen=True)
@@ -27,100 +23,129 @@ class Problem:
     planner: Planner
     graph: BackwardGraph
     cost: CostModel
+    """If it names an encoding, every group that can takes that one."""
     ddp_layout: Layout
     measured: bool
-    tables: Sequence[Table] = ()
-    force_rows: bool = False
-    dense_because: Mapping[str, str] = field(default_factory=dict)
-    """For the tables that were ruled out."""
+    offers: Sequence[Offer] = ()
     notes: Sequence[str] = ()
     works: Sequence[float] = (1.0,)
     """If inputs vary in size: the compute of each measured step, relative to the graph's."""
 
-    @property
-    def ddp(self) -> Choice:
+    @cached_property
+    def ddp(self) -> Plan:
         """What stock DDP does."""
-        return Choice(self.ddp_layout, all_flat=True)
+        parameters = {gradient.name: Parameter.of(gradient) for gradient in self.graph.gradients}
+        return Plan(tuple(map(Group, self.ddp_layout)), parameters, "ddp")
 
-    def choose(self) -> Choice:
+    @property
+    def ddp_graph(self) -> BackwardGraph:
+        """The graph as it is sent on DDP's layout."""
+        return staged(self.graph, self.cost, self.taken(self.ddp))
+
+    def choose(self) -> Plan:
         if not isinstance(self.planner, Optimal):
-            layout = self.planner.layout(self.graph, self.cost)
-            tables = tuple(self.tables if self.force_rows else ())
-            return Choice(with_tables_apart(layout, self._graph(tables)), tables)
-        if self.force_rows:
-            graph = self._graph(self.tables)
-            layout = self.planner.layout(graph, self.cost)
-        else:
-            graph, layout = fastest_with_rows(self.planner, self.graph, self.cost, self.tables)
-        tables = tuple(table for table in self.tables if graph.by_name[table.name].route == ROWS)
-        graph = self._graph(tables)
-        like_ddp = with_tables_apart(self.ddp_layout, graph)
-        if not self.measured:
-            return Choice(safest_layout(self.planner, graph, self.cost, like_ddp), tables)
-        # DDP's layout need not be a cutting of the ready order, so the search may not cover it.
-        choices = [Choice(like_ddp, tables), Choice(layout, tables)]
-        if not self.force_rows and self.cost.forced in (None, FLAT):
-            choices.insert(0, self.ddp)
-        best = min(choices, key=self.step_s)
-        if best != choices[0]:
-            best = Choice(
-                with_slack(graph, self.cost, best.layout, self.step_s(choices[0])), tables
-            )
-        extremes = sorted({min(self.works), max(self.works)} - {1.0})
-        others = [
-            Choice(self.planner.good_layout(graph.scaled(work), self.cost), tables)
-            for work in extremes
+            graph = staged(self.graph, self.cost, self._required)
+            layout = fitted_to_stages(self.planner.layout(self.ddp_graph, self.cost), graph)
+            return self._plan(layout, graph, self.cost)
+        best = self._search(self.cost)
+        if self.cost.encoding != RAW or not self.measured:
+            return best
+        limit_s = self._total_s(best) * (1 - _WORTH_AN_ENCODING)
+        encoded = [self._search(replace(self.cost, encoding=name)) for name in self.cost.encodings]
+        if faster := [
+            plan for plan in map(self._recoded, encoded) if self._total_s(plan) < limit_s
+        ]:
+            return min(faster, key=self._total_s)
+        return best
+
+    def described(self, plan: Plan, *notes: str) -> Plan:
+        """Return the plan with its predictions, and with notes on the offers that it leaves."""
+        taken = {offer.gradient for offer in self.taken(plan) if offer.alone}
+        left = [
+            f"{o.gradient} goes dense: "
+            + (o.objection or f"sending only its {o.payload} is no faster")
+            for o in self.offers
+            if o.alone and o.gradient not in taken
         ]
-        return min(
-            [choices[0], best, *others],
-            key=lambda choice: sum(self.step_s(choice, work) for work in self.works),
+        if because := self.graph.untraced_because:
+            left.append(f"not traced ({because}), so planned from the observed order")
+        is_ddps = plan.groups == self.ddp.groups and isinstance(self.planner, Optimal)
+        return replace(
+            plan,
+            planner="ddp" if is_ddps else self.planner.name,
+            predicted_step_s=self.step_s(plan),
+            baselines={"ddp": self.step_s(self.ddp)},
+            traced=not because,
+            measured=self.measured,
+            notes=(*self.notes, *notes, *left),
         )
 
-    def plan(self, choice: Choice, *notes: str) -> Plan:
-        notes = (*self.notes, *notes)
-        by_rows = {table.name for table in choice.by_rows}
-        reasons = {table.name: self._why_dense(table) for table in self.tables}
-        for name, reason in {**reasons, **self.dense_because}.items():
-            if name not in by_rows:
-                notes += (f"{name} goes dense: {reason}",)
-        if because := self.graph.untraced_because:
-            notes += (f"not traced ({because}), so planned from the observed order",)
-        graph, cost = self._graph(choice.by_rows), self._cost(choice)
-        plan = Plan.priced(choice.layout, self.planner.name, graph, cost)
-        if plan.groups == tuple(map(Group, self.ddp_layout)) and plan.planner == Optimal.name:
-            plan = replace(plan, planner="ddp")
-        baselines = {"ddp": self.step_s(self.ddp)}
-        return replace(plan, baselines=baselines, measured=self.measured, notes=notes)
+    def taken(self, plan: Plan) -> list[Offer]:
+        named = {(group.params[0], group.payload) for group in plan.groups}
+        return [o for o in self.offers if (o.gradient, o.payload) in named or not o.alone]
 
-    def _graph(self, tables: Sequence[Table]) -> BackwardGraph:
-        return with_rows(self.graph, self.cost, tables)
+    def step_s(self, plan: Plan, work: float = 1.0) -> float:
+        return self.timeline(plan, work).step_s
 
-    def _cost(self, choice: Choice) -> CostModel:
-        return self.cost.flat if choice.all_flat else self.cost
+    def timeline(self, plan: Plan, work: float = 1.0) -> Timeline:
+        """Predict a step. It has one transfer for each of ``plan.sends``."""
+        graph = staged(self.graph, self.cost, self.taken(plan)).scaled(work)
+        ahead = {gradient.part_of: (gradient.name,) for gradient in graph.gradients}
+        groups = [(plan.groups[index], is_ahead) for index, is_ahead in plan.sends]
+        layout = tuple(ahead[g.params[0]] if is_ahead else g.params for g, is_ahead in groups)
+        return simulate(graph, self.cost, layout, [(g.path, g.encoding) for g, _ in groups])
 
-    def step_s(self, choice: Choice, work: float = 1.0) -> float:
-        return self.timeline(choice, work).step_s
+    @property
+    def _required(self) -> list[Offer]:
+        return [offer for offer in self.offers if offer.required]
 
-    def timeline(self, choice: Choice, work: float = 1.0) -> Timeline:
-        return simulate(self.graph_of(choice).scaled(work), self._cost(choice), choice.layout)
+    def _plan(self, layout: Layout, graph: BackwardGraph, cost: CostModel) -> Plan:
+        return Plan.priced(layout, self.planner.name, graph, cost)
 
-    def graph_of(self, choice: Choice) -> BackwardGraph:
-        return self._graph(choice.by_rows)
+    def _total_s(self, plan: Plan) -> float:
+        return sum(self.step_s(plan, work) for work in self.works)
 
-    def choice_of(self, plan: Plan) -> Choice:
-        """The inverse of ``plan``."""
-        tables = {group.params[0]: group for group in plan.groups if group.route == ROWS}
-        layout: list[tuple[str, ...]] = []
+    def _search(self, cost: CostModel) -> Plan:
+        planner = self.planner
+        assert isinstance(planner, Optimal), "the others are obeyed"
+        graph, layout = min(
+            ((graph, planner.layout(graph, cost)) for graph in self._graphs(cost)),
+            key=lambda pair: simulate(pair[0], cost, pair[1]).step_s,
+        )
+        like_ddp = fitted_to_stages(self.ddp_layout, graph)
+        if not self.measured:
+            return self._plan(safest_layout(planner, graph, cost, like_ddp), graph, cost)
+        # DDP's layout need not be a cutting of the ready order, so the search may not cover it.
+        layouts = [like_ddp, layout]
+        safe = self._plan(like_ddp, graph, cost)
+        forces = any(o.alone for o in self._required) or cost.forced not in (None, FLAT)
+        if not forces and self.cost.encoding == RAW:
+            safe = self.ddp
+        best = min(layouts, key=lambda layout: simulate(graph, cost, layout).step_s)
+        layouts = [with_slack(graph, cost, best, self.step_s(safe))]
+        extremes = sorted({min(self.works), max(self.works)} - {1.0})
+        layouts += [planner.good_layout(graph.scaled(work), cost) for work in extremes]
+        plans = [safe, *(self._plan(layout, graph, cost) for layout in layouts)]
+        return min(plans, key=self._total_s)
+
+    def _graphs(self, cost: CostModel) -> Iterator[BackwardGraph]:
+        """Yield graphs that take ever more of the offers, those that save the most bytes first."""
+        sizes = {gradient.name: gradient.size_bytes for gradient in self.graph.gradients}
+        ranked = sorted(
+            (offer for offer in self.offers if not (offer.required or offer.objection)),
+            key=lambda offer: (offer.stages[-1].sent_share - 1) * sizes[offer.gradient],
+        )
+        for count in range(len(ranked) + 1):
+            if count <= _TRIED_ONE_BY_ONE or count.bit_count() == 1 or count == len(ranked):
+                yield staged(self.graph, cost, [*self._required, *ranked[:count]])
+
+    def _recoded(self, plan: Plan) -> Plan:
+        """Send a group in DDP's own encoding wherever that is no slower."""
+        if len(plan.groups) > _MOST_GROUPS_TO_RECODE:
+            return plan
+        step_s = self.step_s(plan)
         for index, group in enumerate(plan.groups):
-            layout += [
-                (dense_part_of(n),) for n, g in tables.items() if g.dense_part_before == index
-            ]
-            layout.append(group.params)
-        by_rows = tuple(table for table in self.tables if table.name in tables)
-        return Choice(tuple(layout), by_rows, all_flat=set(plan.routes) <= {FLAT, ROWS})
-
-    @staticmethod
-    def _why_dense(table: Table) -> str:
-        if table.sent_share >= DENSE_SHARE:
-            return f"a step changes {min(1.0, table.sent_share):.0%} of its rows"
-        return "sending only its rows is no faster"
+            groups = (*plan.groups[:index], replace(group, encoding=RAW), *plan.groups[index + 1 :])
+            if (other_s := self.step_s(other := replace(plan, groups=groups))) <= step_s:
+                plan, step_s = other, other_s
+        return plan

@@ -1,20 +1,19 @@
 """What it costs to send a group."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
-from functools import cached_property, reduce
+from dataclasses import dataclass, field, replace
+from functools import reduce
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from .graph import ROWS, SHARDED, Gradient
+from .graph import Gradient
 from .link import Floats, Link
 
 FLAT = "flat"
-"""The route that every process group has: one allreduce over all ranks."""
-TWO_LEVEL = "two-level"
-TREES = "trees"
-ROUTES = (FLAT, TWO_LEVEL, TREES, ROWS)
+"""DDP's own path, which every process group has: one allreduce over all ranks."""
+RAW = "raw"
+"""DDP's own encoding: the values as they are."""
 
 _REAL_ITEMSIZE = {
     "float16": 2,
@@ -27,9 +26,23 @@ _REAL_ITEMSIZE = {
 
 
 @dataclass(frozen=True)
+class EncodingCost:
+    links: Mapping[str, Link]
+    """For each path, the time of the whole exchange against the bytes that are really sent."""
+    s_per_byte: float
+    """Time that backward loses to encoding and decoding."""
+    dtypes: frozenset[str]
+    """Those that it takes."""
+    shares: Mapping[str, float] = field(default_factory=dict)
+    """For each gradient, the bytes that are sent as a share of its own."""
+    typical_share: float = 1.0
+    """For a gradient that was not measured."""
+
+
+@dataclass(frozen=True)
 class CostModel:
     links: Mapping[str, Link]
-    """One curve for each route that may be used."""
+    """One curve for each path that may be used."""
     launch_s: float = 0.0
     """Time that backward loses to each launch."""
     pack_s_per_byte: float = 0.0
@@ -38,7 +51,11 @@ class CostModel:
     """The share of its speed that compute loses while a collective runs."""
     wire_dtype: str | None = None
     forced: str | None = None
-    """The route to take wherever it applies, fastest or not."""
+    """The path to take wherever it applies, fastest or not."""
+    encodings: Mapping[str, EncodingCost] = field(default_factory=dict)
+    """Those that may be used beside DDP's own."""
+    encoding: str = RAW
+    """The one that this model prices, for every gradient that can take it."""
 
     def __post_init__(self) -> None:
         if not self.links:
@@ -48,32 +65,78 @@ class CostModel:
         if self.launch_s < 0 or self.pack_s_per_byte < 0:
             raise ValueError("launch_s and pack_s_per_byte cannot be negative")
 
-    def wire_bytes(self, gradient: Gradient) -> float:
-        if gradient.sparse:
-            return 0.0  # unknown until it exists, and the same under every plan
-        sent_bytes = gradient.size_bytes * gradient.sent_share
-        if self.wire_dtype is None or gradient.dtype not in _REAL_ITEMSIZE:
-            return sent_bytes
-        share = _REAL_ITEMSIZE[self.wire_dtype] / _REAL_ITEMSIZE[gradient.dtype]
-        return sent_bytes * min(1.0, share)
-
-    @cached_property
-    def flat(self) -> "CostModel":
-        """With no route but DDP's."""
-        return replace(self, forced=FLAT) if FLAT in self.links else self
-
-    def of(self, gradient: Gradient) -> "CostModel":
-        """With only the routes that a group of this gradient's kind can take."""
-        return self.flat if gradient.sparse or gradient.route == SHARDED else self
-
-    def route(self, wire_bytes: float) -> str:
-        """The fastest route for a group of this size."""
-        return min(self._routes, key=lambda route: float(self.links[route].time_s(wire_bytes)))
-
-    def transfer_s(self, wire_bytes: ArrayLike) -> Floats:
-        """The time by the fastest route."""
-        return reduce(np.minimum, (self.links[route].time_s(wire_bytes) for route in self._routes))
+    @property
+    def baseline(self) -> Link:
+        """The link of DDP's own path and encoding."""
+        return self.links[FLAT]
 
     @property
-    def _routes(self) -> list[str]:
-        return [self.forced] if self.forced else list(self.links)
+    def like_ddp(self) -> "CostModel":
+        """This model with no path and no encoding but DDP's."""
+        return replace(self, forced=FLAT if FLAT in self.links else self.forced, encoding=RAW)
+
+    @property
+    def break_even(self) -> dict[str, float]:
+        """For each encoding, the share of the bytes at which it saves only as much as it costs."""
+        s_per_byte = min(link.s_per_byte for link in self.links.values())
+        chosen = {name: e for name, e in self.encodings.items() if name != self.encoding}
+        return {name: 1 - e.s_per_byte / s_per_byte for name, e in chosen.items()}
+
+    def with_links_scaled(self, factor: float) -> "CostModel":
+        def scaled(links: Mapping[str, Link]) -> dict[str, Link]:
+            return {path: link.scaled(factor) for path, link in links.items()}
+
+        encodings = {name: replace(e, links=scaled(e.links)) for name, e in self.encodings.items()}
+        return replace(self, links=scaled(self.links), encodings=encodings)
+
+    def encoding_of(self, gradient: Gradient) -> str:
+        return self.encoding if self._encoded(gradient) else RAW
+
+    def unencoded_bytes(self, gradient: Gradient) -> float:
+        if gradient.sparse:
+            return 0.0  # unknown until it exists, and the same under every plan
+        return gradient.size_bytes * gradient.sent_share * self._narrowing(gradient)
+
+    def wire_bytes(self, gradient: Gradient) -> float:
+        if not (encoded := self._encoded(gradient)):
+            return self.unencoded_bytes(gradient)
+        # What is measured is the whole gradient, which says little of a selection from it.
+        is_selection = gradient.alone and not gradient.part_of
+        share = encoded.shares.get(gradient.part_of or gradient.name, encoded.typical_share)
+        return self.unencoded_bytes(gradient) * (1.0 if is_selection else share)
+
+    def compute_s(self, gradient: Gradient) -> float:
+        """Return the time that backward loses to preparing this gradient, and to its arrival."""
+        encoded = self._encoded(gradient)
+        coding_s = encoded.s_per_byte * self.unencoded_bytes(gradient) if encoded else 0.0
+        return 0.0 if gradient.sparse else self.pack_s_per_byte * gradient.size_bytes + coding_s
+
+    def path(self, gradient: Gradient, wire_bytes: float) -> str:
+        """Return the fastest path for a group of this size, of gradients like this one."""
+        links = self._links_for(gradient)
+        return min(links, key=lambda path: float(links[path].time_s(wire_bytes)))
+
+    def transfer_s(self, gradient: Gradient, wire_bytes: ArrayLike) -> Floats:
+        """Return the time by the fastest path."""
+        links = self._links_for(gradient).values()
+        return reduce(np.minimum, (link.time_s(wire_bytes) for link in links))
+
+    def _links_for(self, gradient: Gradient) -> Mapping[str, Link]:
+        encoded = self._encoded(gradient)
+        links = {**self.links, **encoded.links} if encoded else self.links
+        if gradient.sparse and FLAT in links:
+            return {FLAT: links[FLAT]}
+        if self.forced:
+            return {self.forced: links[self.forced]}
+        return {p: links[p] for p in self.links if gradient.paths is None or p in gradient.paths}
+
+    def _encoded(self, gradient: Gradient) -> EncodingCost | None:
+        if (encoded := self.encodings.get(self.encoding)) is None or gradient.sparse:
+            return None
+        dtype = self.wire_dtype if self._narrowing(gradient) < 1 else gradient.dtype
+        return encoded if dtype in encoded.dtypes else None
+
+    def _narrowing(self, gradient: Gradient) -> float:
+        if self.wire_dtype is None or gradient.dtype not in _REAL_ITEMSIZE:
+            return 1.0
+        return min(1.0, _REAL_ITEMSIZE[self.wire_dtype] / _REAL_ITEMSIZE[gradient.dtype])

@@ -29,5 +29,7 @@ def ddp_layout(graph: BackwardGraph, cap_mb: float | None = None) -> Layout:
 
 def best_cap(graph: BackwardGraph, cost: CostModel) -> tuple[int, float]:
     """The fastest plain ``bucket_cap_mb``, and its step."""
-    steps_s = {cap: simulate(graph, cost.flat, ddp_layout(graph, cap)).step_s for cap in _CAPS_MB}
+    steps_s = {
+        cap: simulate(graph, cost.like_ddp, ddp_layout(graph, cap)).step_s for cap in _CAPS_MB
+    }
     return min(steps_s.items(), key=lambda item: item[1])

@@ -1,19 +1,12 @@
 """The backward-order graph: when each gradient exists, and how large it is."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
 Layout = tuple[tuple[str, ...], ...]
 """Parameter names by group, in the order that the groups are sent."""
-
-ROWS = "rows"
-"""The route of a table that sends only the rows that were touched."""
-DENSE_PART = "dense part"
-"""What a tied table on that route sends ahead. In a plan it belongs to the table's group."""
-SHARDED = "sharded"
-"""Reduce-scattered, for a sharded optimizer. In a plan such a group is like any other."""
 
 
 @dataclass(frozen=True)
@@ -37,18 +30,20 @@ class Gradient:
     """The number of indices that forward looks up in this parameter; an estimate if hidden."""
     dense_ready_s: float | None = None
     """If it has other users too: when their part of the gradient exists."""
-    route: str = ""
-    """Set if it cannot travel with ordinary gradients."""
-    part_of: str = ""
-    """For a dense part, its table."""
+    # The rest is set for a stage of an offer, which stands in the graph in its gradient's place.
+    payload: str = ""
+    alone: bool = False
+    paths: frozenset[str] | None = None
     sent_share: float = 1.0
-    """Its load on the link, as a share of that of its allreduce."""
+    stage: str = ""
+    """The label of a stage that is sent ahead of its group."""
+    part_of: str = ""
+    """The gradient of such a stage."""
 
     @property
     def kind(self) -> tuple[str, ...]:
         """Gradients of one kind can share a group: a DDP bucket is one flat, dense tensor."""
-        alone = self.sparse or self.route in (ROWS, DENSE_PART)
-        return self.dtype, self.route, self.name if alone else ""
+        return self.dtype, self.payload, self.name if self.sparse or self.alone else ""
 
 
 @dataclass(frozen=True)
@@ -84,11 +79,3 @@ class BackwardGraph:
             return self
         gradients = tuple(replace(g, ready_s=g.ready_s * work) for g in self.gradients)
         return replace(self, gradients=gradients, backward_s=self.backward_s * work)
-
-    def sharded(self, names: Collection[str]) -> "BackwardGraph":
-        """This graph with some gradients reduce-scattered, which is half of an allreduce."""
-        gradients = (
-            replace(g, route=SHARDED, sent_share=0.5) if g.name in names else g
-            for g in self.gradients
-        )
-        return replace(self, gradients=tuple(gradients))

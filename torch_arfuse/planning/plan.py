@@ -5,9 +5,11 @@ from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
-from .cost import FLAT, CostModel
-from .graph import DENSE_PART, ROWS, BackwardGraph, Gradient, Layout
+from .cost import FLAT, RAW, CostModel
+from .graph import BackwardGraph, Gradient, Layout
 from .simulator import simulate
+
+ROWS = "rows"
 
 
 class PlanError(ValueError):
@@ -19,8 +21,36 @@ class Group:
     params: tuple[str, ...]
     """Names as the wrapped module's ``named_parameters()`` gives them."""
     route: str = FLAT
+    """The path, if the group is sent whole. Otherwise the payload, which goes along ``via``."""
     dense_part_before: int | None = None
-    """For a tied table on the rows route: the group that its dense part is sent ahead of."""
+    """If the payload sends a stage ahead: the group that this stage goes before."""
+    via: str | None = None
+    encoding: str = RAW
+
+    def __post_init__(self) -> None:
+        if self.route == ROWS and self.via is None:
+            object.__setattr__(self, "via", FLAT)
+
+    @property
+    def payload(self) -> str | None:
+        return None if self.via is None else self.route
+
+    @property
+    def path(self) -> str:
+        return self.via or self.route
+
+    @property
+    def choices(self) -> list[str]:
+        """Its payload, its path and its encoding, as far as they are not DDP's."""
+        return [c for c in (self.payload, self.path, self.encoding) if c not in (None, FLAT, RAW)]  # type: ignore[misc]
+
+    def without(self, name: str) -> "Group":
+        """Return the group with DDP's choice in place of this payload, path or encoding."""
+        path = FLAT if self.path == name else self.path
+        encoding = RAW if self.encoding == name else self.encoding
+        if self.payload in (None, name):
+            return Group(self.params, path, encoding=encoding)
+        return replace(self, via=path, encoding=encoding)
 
 
 @dataclass(frozen=True)
@@ -72,7 +102,7 @@ class Plan:
                     f"the plan is inconsistent: group {index} takes the route {ROWS!r}, which is "
                     "for one table of two dimensions"
                 )
-            allowed = range(index + 1 if group.route == ROWS else 0)
+            allowed = range(index + 1 if group.payload else 0)
             if group.dense_part_before not in (None, *allowed):
                 raise PlanError(
                     f"the plan is inconsistent: dense_part_before of group {index} must be null "
@@ -84,15 +114,16 @@ class Plan:
         """A plan for ``layout``, with the simulator's routes and step time."""
         timeline = simulate(graph, cost, layout)
         groups: list[Group] = []
-        dense_parts: dict[str, int] = {}
+        ahead: dict[str, int] = {}
         for names, transfer in zip(layout, timeline.transfers, strict=True):
             first = graph.by_name[names[0]]
-            if first.route == DENSE_PART:
-                dense_parts[first.part_of] = len(groups)
-            elif first.route == ROWS:
-                groups.append(Group(names, ROWS, dense_parts.get(first.name)))
+            if first.part_of:
+                ahead[first.part_of] = len(groups)
+            elif first.alone:
+                before = ahead.get(first.name)
+                groups.append(Group(names, first.payload, before, transfer.path, transfer.encoding))
             else:
-                groups.append(Group(names, transfer.route))
+                groups.append(Group(names, transfer.path, encoding=transfer.encoding))
         return cls(
             groups=tuple(groups),
             parameters={g.name: Parameter.of(g) for g in graph.gradients if not g.part_of},
@@ -109,18 +140,31 @@ class Plan:
     def routes(self) -> tuple[str, ...]:
         return tuple(group.route for group in self.groups)
 
+    @property
+    def choices(self) -> set[str]:
+        """The payloads, paths and encodings that it uses beside DDP's."""
+        return {choice for group in self.groups for choice in group.choices}
+
+    @property
+    def sends(self) -> list[tuple[int, bool]]:
+        """The transfers in order: each one's group, and whether it is a stage sent ahead of it."""
+        own = [(index, 1, index) for index in range(len(self.groups))]
+        before = [(group.dense_part_before, index) for index, group in enumerate(self.groups)]
+        ahead = [(place, 0, index) for place, index in before if place is not None]
+        return [(index, not is_own) for _, is_own, index in sorted((*own, *ahead))]
+
     def size_bytes(self, group: Group) -> int:
         return sum(self.parameters[name].size_bytes for name in group.params)
 
-    def without(self, route: str, because: str) -> "Plan":
-        """The same groups, with flat in place of ``route``."""
-        if route not in self.routes:
+    def without(self, name: str, because: str) -> "Plan":
+        """Return the plan with DDP's choice in place of this payload, path or encoding."""
+        if name not in self.choices:
             return self
         return replace(
             self,
-            groups=tuple(Group(g.params) if g.route == route else g for g in self.groups),
+            groups=tuple(group.without(name) for group in self.groups),
             predicted_step_s=None,
-            notes=(*self.notes, ruled_out(route, because)),
+            notes=(*self.notes, ruled_out(name, because)),
         )
 
     def check_model(self, gradients: Sequence[Gradient]) -> None:
@@ -141,7 +185,7 @@ class Plan:
         sparse = {gradient.name for gradient in gradients if gradient.sparse}
         if shared := [n for names in self.layout if len(names) > 1 for n in names if n in sparse]:
             faults.append(f"{_some(shared)} has a sparse gradient, which needs a group of its own")
-        if dense := [n for g in self.groups if g.route != FLAT for n in g.params if n in sparse]:
+        if dense := [n for g in self.groups if g.choices for n in g.params if n in sparse]:
             faults.append(f"{_some(dense)} has a sparse gradient, so it must go by {FLAT!r}")
         if faults:
             raise PlanError(
@@ -165,11 +209,13 @@ class Plan:
         """One line: what was chosen, and the predicted gain."""
         chosen = "DDP's own layout" if self.planner == "ddp" else f"planner {self.planner!r}"
         parts = [f"{chosen}, {len(self.groups)} group(s)" if self.groups else chosen]
-        for route, count in Counter(self.routes).items():
-            if route not in (FLAT, ROWS):
-                parts[0] += f", {count} by {route}"
-        if tables := [group.params[0] for group in self.groups if group.route == ROWS]:
-            parts[0] += f", {_some(tables)} by rows"
+        paths = Counter(group.path for group in self.groups if group.path != FLAT)
+        parts[0] += "".join(f", {count} by {path}" for path, count in paths.items())
+        encodings = Counter(group.encoding for group in self.groups if group.encoding != RAW)
+        parts[0] += "".join(f", {count} {encoding}" for encoding, count in encodings.items())
+        for payload in sorted({group.payload for group in self.groups if group.payload}):
+            names = [group.params[0] for group in self.groups if group.payload == payload]
+            parts[0] += f", {_some(names)} by {payload}"
         if self.predicted_step_s:
             basis = "measured" if self.measured else "estimated"
             line = f"predicted step {self.predicted_step_s * 1e3:.1f} ms from {basis} times"

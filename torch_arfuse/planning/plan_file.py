@@ -10,7 +10,7 @@ from .plan import Group, Parameter, Plan, PlanError
 from .stored import NUMBER, checked, field, items, mapping
 
 FORMAT = "torch_arfuse.plan"
-VERSION = 2
+VERSION = 3
 MAX_BYTES = 64 * 2**20
 
 
@@ -26,6 +26,8 @@ def from_json(value: object) -> Plan:
                 items(group, "params", str),
                 field(group, "route", str),
                 checked(group.get("dense_part_before"), "dense_part_before", int, type(None)),
+                checked(group.get("via"), "via", str, type(None)),
+                checked(group.get("encoding", "raw"), "encoding", str),
             )
             for group in items(data, "groups", dict)
         ),

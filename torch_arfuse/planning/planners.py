@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from itertools import groupby, pairwise
 from typing import ClassVar
 
-from .cost import FLAT, CostModel
+from .cost import CostModel
 from .graph import BackwardGraph, Gradient, Layout
 from .search import WORK_LIMIT, best_cuts
 from .simulator import simulate
@@ -112,7 +112,7 @@ class TailBudget(Planner):
             self._require("tail_s", self.tail_s > self.latency_s, "above latency_s")
 
     def layout(self, graph: BackwardGraph, cost: CostModel) -> Layout:
-        link = cost.links[FLAT]
+        link = cost.baseline
         latency_s = self.latency_s or link.latency_s
         s_per_byte = self.s_per_byte or link.s_per_byte
         budget_s = (self.tail_s or latency_s + graph.backward_s / 10) - latency_s

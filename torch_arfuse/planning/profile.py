@@ -6,7 +6,7 @@ from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 from . import nccl_tests, stored
-from .cost import FLAT, ROUTES, CostModel
+from .cost import FLAT, CostModel
 from .link import Link
 from .stored import NUMBER, field, items, mapping
 from .unmeasured import assumed_cost
@@ -31,7 +31,7 @@ class Profile:
     def save(self, path: str | os.PathLike[str]) -> None:
         data = {"format": FORMAT, "version": VERSION, **asdict(self)}
         data |= data.pop("cost")  # type: ignore[call-overload]
-        del data["wire_dtype"], data["forced"]
+        del data["wire_dtype"], data["forced"], data["encodings"], data["encoding"]
         stored.write_text(path, json.dumps(data, indent=2))
 
     @classmethod
@@ -55,8 +55,8 @@ class Profile:
             route: Link(items(link, "sizes_bytes", *NUMBER), items(link, "times_s", *NUMBER))
             for route, link in mapping(data, "links", dict).items()
         }
-        if FLAT not in links or not links.keys() <= set(ROUTES):
-            raise ValueError(f'"links" must hold {FLAT!r}, and only known routes')
+        if FLAT not in links:
+            raise ValueError(f'"links" must hold {FLAT!r}')
         terms = (field(data, key, *NUMBER) for key in ("launch_s", "pack_s_per_byte", "slowdown"))
         ranks, hosts = field(data, "ranks", int), field(data, "hosts", int)
         if not 1 <= hosts <= ranks:

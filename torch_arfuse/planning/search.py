@@ -12,6 +12,7 @@ in both ``lost`` and the sum. A lower bound on the rest of the step drops most o
 """
 
 from collections.abc import Sequence
+from functools import partial
 from itertools import pairwise
 
 import numpy as np
@@ -50,11 +51,9 @@ class _Search:
     def __init__(self, order: Sequence[Gradient], backward_s: float, cost: CostModel) -> None:
         self.cost = cost
         self.count = len(order)
-        self.transfer_s = [cost.transfer_s, *(cost.of(gradient).transfer_s for gradient in order)]
+        self.transfer_s = [partial(cost.transfer_s, gradient) for gradient in (order[0], *order)]
         self.sent_bytes = _running_total([cost.wire_bytes(g) for g in order])
-        packed_s = cost.pack_s_per_byte * _running_total(
-            [0 if g.sparse else g.size_bytes for g in order]
-        )
+        packed_s = _running_total([cost.compute_s(g) for g in order])
         ready_s = np.maximum.accumulate((0.0, *(g.ready_s for g in order)))
         self.ready_s = ready_s + packed_s
         self.compute_end_s = max(backward_s, ready_s[-1]) + packed_s[-1]

@@ -1,6 +1,7 @@
 """The one simulator, which prices every layout."""
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 
 from .cost import CostModel
 from .graph import BackwardGraph, Layout
@@ -10,7 +11,9 @@ from .graph import BackwardGraph, Layout
 class Transfer:
     """One group on the link. Times run from the start of backward."""
 
-    route: str
+    path: str
+    encoding: str
+    sent_bytes: float
     launch_s: float
     start_s: float
     end_s: float
@@ -22,11 +25,14 @@ class Timeline:
     step_s: float
 
 
-def simulate(graph: BackwardGraph, cost: CostModel, layout: Layout) -> Timeline:
+def simulate(
+    graph: BackwardGraph, cost: CostModel, layout: Layout, ways: Sequence[tuple[str, str]] = ()
+) -> Timeline:
     """Predict a step.
 
     As in DDP, groups are launched in order, each when its last gradient exists. The link carries
-    one group at a time, and slows backward down while it does.
+    one group at a time, and slows backward down while it does. ``ways`` gives each group's path and
+    encoding; without it, a group takes the cost model's encoding and the fastest path for it.
     """
     speed = 1 - cost.slowdown
     now_s = link_free_s = done_s = 0.0
@@ -39,15 +45,18 @@ def simulate(graph: BackwardGraph, cost: CostModel, layout: Layout) -> Timeline:
         return now_s + work_s + busy_s * cost.slowdown
 
     transfers = []
-    for names in layout:
+    priced = {way: replace(cost, forced=way[0], encoding=way[1]) for way in set(ways)}
+    for names, own in zip(
+        layout, [priced[way] for way in ways] or [cost] * len(layout), strict=True
+    ):
         gradients = [graph.by_name[name] for name in names]
         ready_s = max(done_s, *(gradient.ready_s for gradient in gradients))
-        pack_s = cost.pack_s_per_byte * sum(g.size_bytes for g in gradients if not g.sparse)
-        now_s, done_s = compute(ready_s - done_s + pack_s + cost.launch_s), ready_s
-        wire_bytes = sum(map(cost.wire_bytes, gradients))
+        work_s = ready_s - done_s + sum(map(own.compute_s, gradients)) + cost.launch_s
+        now_s, done_s = compute(work_s), ready_s
+        first, sent_bytes = gradients[0], sum(map(own.wire_bytes, gradients))
         start_s = max(now_s, link_free_s)
-        routes = cost.of(gradients[0])
-        link_free_s = start_s + float(routes.transfer_s(wire_bytes))
-        transfers.append(Transfer(routes.route(wire_bytes), now_s, start_s, link_free_s))
+        link_free_s = start_s + float(own.transfer_s(first, sent_bytes))
+        way = own.path(first, sent_bytes), own.encoding_of(first)
+        transfers.append(Transfer(*way, sent_bytes, now_s, start_s, link_free_s))
     end_s = max(link_free_s, compute(max(0.0, graph.backward_s - done_s)))
     return Timeline(tuple(transfers), graph.outside_s + end_s)

@@ -4,8 +4,6 @@ The optimum sends each group just in time, so every delay on a real step is expo
 little earlier costs a launch or two.
 """
 
-from dataclasses import replace
-
 from .cost import CostModel
 from .graph import BackwardGraph, Layout
 from .planners import Optimal
@@ -21,10 +19,7 @@ def with_slack(
     graph: BackwardGraph, cost: CostModel, best: Layout, limit_s: float = float("inf")
 ) -> Layout:
     """``best`` or a layout near it, whose predicted step is at most ``limit_s``."""
-    guesses = [
-        replace(cost, links={route: link.scaled(factor) for route, link in cost.links.items()})
-        for factor in _LINK_TIMES
-    ]
+    guesses = [cost.with_links_scaled(factor) for factor in _LINK_TIMES]
     limit_s = min(limit_s, simulate(graph, cost, best).step_s * (1 + _PREMIUM))
     others = (Optimal().good_layout(graph, guess) for guess in guesses)
     near = [layout for layout in others if simulate(graph, cost, layout).step_s <= limit_s]

@@ -23,7 +23,7 @@ def fit_slowdown(
     """
 
     def misfit(slowdown: float) -> float:
-        timeline = simulate(graph, replace(cost.flat, slowdown=slowdown), layout)
+        timeline = simulate(graph, replace(cost.like_ddp, slowdown=slowdown), layout)
         miss_s = timeline.transfers[-1].launch_s - graph.backward_s - delay_s
         return (miss_s / max(error_s, 1e-9)) ** 2 + (
             (slowdown - cost.slowdown) / _PRIOR_SPREAD

@@ -12,13 +12,13 @@ from .simulator import simulate
 _WIRE_TO_BACKWARD = (1 / 16, 1 / 4, 1 / 2, 1.0, 2.0, 4.0)
 
 
-def assumed_cost(device_type: str, wire_dtype: str | None, route: str = FLAT) -> CostModel:
+def assumed_cost(device_type: str, wire_dtype: str | None, path: str = FLAT) -> CostModel:
     """Typical figures: NCCL between a node's GPUs, or Gloo over 10 Gbit/s Ethernet."""
     if device_type == "cuda":
         link, launch_s, pack_s_per_byte = Link.assumed(30e-6, 100e9), 20e-6, 1e-12
     else:
         link, launch_s, pack_s_per_byte = Link.assumed(300e-6, 1e9), 200e-6, 5e-11
-    return CostModel({FLAT: link, route: link}, launch_s, pack_s_per_byte, 0.1, wire_dtype, route)
+    return CostModel({FLAT: link, path: link}, launch_s, pack_s_per_byte, 0.1, wire_dtype, path)
 
 
 def safest_layout(
@@ -30,7 +30,7 @@ def safest_layout(
     trial will catch it.
     """
     total_bytes = max(1.0, sum(map(cost.wire_bytes, graph.gradients)))
-    latency_s = cost.links[FLAT].latency_s
+    latency_s = cost.baseline.latency_s
     links = (Link.assumed(latency_s, total_bytes / graph.backward_s / r) for r in _WIRE_TO_BACKWARD)
     costs = [replace(cost, links=dict.fromkeys(cost.links, link)) for link in links]
     layouts = [ddp_layout, *(planner.layout(graph, guess) for guess in costs)]

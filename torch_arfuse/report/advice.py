@@ -2,8 +2,9 @@
 
 from dataclasses import dataclass
 
-from ..planning import what_if
-from ..planning.choice import Choice, Problem
+from ..planning.choice import Problem
+from ..planning.plan import Plan
+from . import what_if
 
 _WORTH_IT = 0.01  # of the step
 
@@ -16,14 +17,14 @@ class Advice:
     text: str
 
 
-def advise(problem: Problem, choice: Choice) -> tuple[Advice, ...]:
-    step_s, advice = problem.step_s(choice), []
+def advise(problem: Problem, plan: Plan) -> tuple[Advice, ...]:
+    step_s, advice = problem.step_s(plan), []
     for setting, saved_s, remark in (
-        ("The default planner", what_if.default_planner_s(problem, choice), "it needs no tuning"),
-        ("Config(wire_dtype=torch.bfloat16)", what_if.bf16_wire_s(problem, choice), "it is lossy"),
+        ("The default planner", what_if.default_planner_s(problem, plan), "it needs no tuning"),
+        ("Config(wire_dtype=torch.bfloat16)", what_if.bf16_wire_s(problem, plan), "it is lossy"),
         (
             "ShardedOptimizer",
-            what_if.sharded_optimizer_s(problem, choice),
+            what_if.sharded_optimizer_s(problem, plan),
             "that is with overlap=True, and it also divides the optimizer's state among the ranks",
         ),
     ):

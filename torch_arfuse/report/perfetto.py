@@ -34,7 +34,7 @@ def events(report: Report) -> Iterator[dict[str, Any]]:
             ]
             for span in step.spans:
                 group = report.plan.groups[span.group]
-                name = f"group {span.group} {'dense part' if span.dense_part else group.route}"
+                name = f"group {span.group} {span.stage or group.route}"
                 details = {"size_bytes": report.plan.size_bytes(group), "first": group.params[0]}
                 slices.append((_LINK, name, span.start_s, span.end_s, details))
             for row, name, *times_s, details in slices:

@@ -10,10 +10,10 @@ from typing import Any
 from ..planning import Link, Plan
 from ..planning.choice import Problem
 from ..planning.ddp import best_cap
+from ..planning.schedule import Schedule
 from ..planning.stored import write_text
 from ..topology import Topology
 from .advice import Advice, advise
-from .schedule import Schedule
 
 Path = str | os.PathLike[str]
 
@@ -38,16 +38,15 @@ class Report:
 
     def priced(self, problem: Problem) -> "Report":
         """With what the simulator says."""
-        choice = problem.choice_of(self.plan)
         cap_mb, cap_s = best_cap(problem.graph, problem.cost)
         return replace(
             self,
-            predicted=Schedule.predicted(problem, choice),
+            predicted=Schedule.predicted(problem, self.plan),
             predicted_ddp=Schedule.predicted(problem, problem.ddp),
             links=problem.cost.links,
             baselines={"ddp": problem.step_s(problem.ddp), "best_ddp": cap_s, **self.baselines},
             best_bucket_cap_mb=cap_mb,
-            advice=advise(problem, choice),
+            advice=advise(problem, self.plan),
         )
 
     @property
@@ -72,7 +71,13 @@ class Report:
         """Plain data, for loggers. Times are in seconds, and None where they are unknown."""
         data: dict[str, Any] = {"planner": self.plan.planner}
         groups: list[dict[str, Any]] = [
-            {"params": list(g.params), "size_bytes": self.plan.size_bytes(g), "route": g.route}
+            {
+                "params": list(g.params),
+                "size_bytes": self.plan.size_bytes(g),
+                "route": g.route,
+                "path": g.path,
+                "encoding": g.encoding,
+            }
             for g in self.plan.groups
         ]
         for kind, schedule in (("predicted", self.predicted), ("measured", self.measured)):
@@ -82,7 +87,7 @@ class Report:
                 group[kind] = None
             for span in schedule.spans if schedule else ():
                 times_s = {name: getattr(span, name) for name in ("ready_s", "start_s", "end_s")}
-                groups[span.group][f"{kind}_dense_part" if span.dense_part else kind] = times_s
+                groups[span.group]["_".join([kind, *span.stage.split()])] = times_s
         return data | {
             "predicted_step_s": self.plan.predicted_step_s,
             "groups": groups,

@@ -2,8 +2,8 @@
 
 from statistics import median
 
+from ..planning.schedule import Schedule
 from .report import Report
-from .schedule import Schedule
 
 Rows = list[list[str]]
 """The first is the header."""
@@ -22,7 +22,10 @@ def group_rows(report: Report) -> Rows:
     rows = [[*header, "first .. last"]]
     for index, group in enumerate(data):
         ends = " .. ".join(dict.fromkeys((group["params"][0], group["params"][-1])))
-        for part, route in (("_dense_part", "dense part"), ("", group["route"])):
+        known = (span for kind in kinds for span in getattr(report, kind).spans)
+        stages = {span.stage for span in known if span.group == index and span.stage}
+        own = ", ".join(report.plan.groups[index].choices) or group["route"]
+        for part, route in (*((f"_{s.replace(' ', '_')}", s) for s in stages), ("", own)):
             spans = [group.get(kind + part) for kind in kinds]
             if not part or any(spans):
                 times = [" / ".join(map(ms, span.values())) if span else "" for span in spans]

@@ -50,13 +50,13 @@ class Step:
     """In the order observed."""
     repeats: bool = False
     """Whether some gradient came more than once."""
-    dense_ready: dict[str, Mark] = field(default_factory=dict)
-    """For each tied table, the latest part of its gradient that was not from a look-up."""
+    stage_ready: dict[str, Mark] = field(default_factory=dict)
+    """For each gradient with a stage that could be sent ahead, when that stage could start."""
     compute_end: Mark = None
     collectives: int = 0
     """Launched on the model's group from the start of backward to the end of compute."""
-    transfers: list[tuple[int, bool, Mark, Callable[[], Mark]]] = field(default_factory=list)
-    """If watched: the group, whether it is a dense part, the launch, and what waits for the end."""
+    transfers: list[tuple[int, str, Mark, Callable[[], Mark]]] = field(default_factory=list)
+    """If watched: the group, the stage's label, the launch, and what waits for the end."""
     end: Mark = None
 
 
@@ -101,8 +101,8 @@ class Recorder:
         self._step.ready.clear()  # those were from backwards under no_sync
         self._step.forward_end = self._clock.mark()
 
-    def mark_dense_part(self, name: str) -> None:
-        self._step.dense_ready[name] = self._clock.mark()
+    def mark_stage_ready(self, name: str) -> None:
+        self._step.stage_ready[name] = self._clock.mark()
 
     def mark_compute_end(self) -> None:
         if self._step.forward_end is not None:

@@ -1,0 +1,117 @@
+"""Connecting new process groups, so that a failure on one rank ends the attempt on all.
+
+A rank that is connecting waits for the group's other members, and NCCL's wait has no time-out. So
+a thread connects, while the caller watches the store for the ranks' common verdict.
+"""
+
+import threading
+import time
+import uuid
+from collections.abc import Callable, Mapping, Sequence
+from datetime import timedelta
+from functools import partial
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from ... import compat
+from ...log import one_line
+from ..peers import Peers
+
+_GLOO_TIMEOUT = timedelta(seconds=30)
+_POLL_S = 0.005
+_CONNECTED = "connected"
+
+Wanted = Mapping[str, tuple[Sequence[int], torch.device]]
+"""By name, the ranks and the device of each group."""
+
+
+class GroupError(RuntimeError):
+    """A process group could not be made. Raised on every rank."""
+
+
+def connect(peers: Peers, wanted: Wanted, timeout: timedelta) -> dict[str, dist.ProcessGroup]:
+    """Make all of the groups or none, and return those that this rank is in. A collective."""
+    prefix = peers.broadcast(f"torch_arfuse/{uuid.uuid4().hex}")
+    store = dist.PrefixStore(prefix, compat.store_of(peers.group))
+    own = [name for name, (ranks, _) in wanted.items() if peers.rank in ranks]
+    made: dict[str, dist.ProcessGroup] = {}
+    lock, given_up = threading.Lock(), False
+
+    def make(name: str) -> None:
+        ranks, device = wanted[name]
+        if device.type == "cuda":
+            torch.cuda.set_device(device)
+        group = compat.private_group(
+            peers.group, f"{prefix}/{name}", ranks, device, min(_GLOO_TIMEOUT, timeout)
+        )
+        with lock:
+            if not given_up:
+                made[name] = group
+                return
+        group.abort()  # the caller has gone on without it
+        raise GroupError("another rank has failed")
+
+    def use(name: str) -> None:
+        """Run one collective, because NCCL takes some of its memory only on first use."""
+        if (device := wanted[name][1]).type != "cuda":
+            return
+        options: Any = dist.AllreduceOptions()
+        options.asyncOp = False  # on the token's own stream, so that it can be freed at any time
+        torch.cuda.set_device(device)
+        with torch.cuda.stream(torch.cuda.Stream(device)):  # the caller may go on without us
+            made[name].allreduce([token := torch.zeros(1, device=device)], options)
+            token.item()
+
+    def run_on_own(stage: Callable[[str], None]) -> None:
+        for name in own:
+            try:
+                stage(name)
+            except Exception as error:
+                advice = "; set GLOO_SOCKET_IFNAME" if wanted[name][1].type == "cpu" else ""
+                cause = f"{one_line(error)} on rank {peers.rank}"
+                message = f"the group {name!r} could not connect{advice} ({cause})"
+                raise GroupError(message) from error
+
+    try:
+        # No kernel starts until every rank has its groups: if its peer had aborted by then,
+        # NCCL's watchdog would end this process.
+        for stage in (make, use):
+            votes = dist.PrefixStore(stage.__name__, store)
+            _on_all_ranks(partial(run_on_own, stage), votes, peers.size, timeout)
+    except GroupError:
+        with lock:
+            given_up = True
+        for group in made.values():
+            group.abort()
+        raise
+    return made
+
+
+def _on_all_ranks(
+    action: Callable[[], None], store: dist.Store, size: int, timeout: timedelta
+) -> None:
+    """Run ``action`` in a thread, until it has succeeded on every rank or failed on any."""
+
+    def decide(verdict: str) -> str:
+        """Offer a verdict, and return the first one that any rank has offered."""
+        return store.compare_set("verdict", "", verdict).decode()
+
+    def run() -> None:
+        try:
+            action()
+        except GroupError as error:
+            decide(str(error))
+            return
+        if store.add("ranks", 1) == size:
+            decide(_CONNECTED)
+
+    thread = threading.Thread(target=run, name="torch_arfuse connect", daemon=True)
+    thread.start()
+    deadline_s = time.monotonic() + timeout.total_seconds()
+    while not store.check(["verdict"]) and time.monotonic() < deadline_s:
+        time.sleep(_POLL_S)
+    if (verdict := decide("the new process groups did not connect in time")) != _CONNECTED:
+        raise GroupError(verdict)
+    thread.join()

@@ -1,0 +1,56 @@
+"""The flat path: every rank talks to every other."""
+
+import torch.distributed as dist
+from torch import Tensor
+
+from ... import compat
+from ...topology import Topology
+from ..groups import Lease
+from ..pipeline import Hops, Wait
+from ..wire import Messages, Wire
+from .path import Path
+
+
+class Flat(Path):
+    """Plain values go through the backend's own collectives, and need no pipeline."""
+
+    scatters = True
+
+    def __init__(self, topology: Topology, lease: Lease) -> None:
+        self._lease, self._rank, self._group = lease, lease.peers.rank, lease.peers.group
+
+    def keep_apart(self) -> None:
+        """Run no collective on the model's own process group, if there is another."""
+        if self._lease.everyone:
+            self._group = self._lease.everyone.group
+
+    def launch_sum(self, values: Tensor) -> Wait:
+        # SUM of scaled values: AVG and PREMUL_SUM would rule out NVSwitch's in-network reduction.
+        work: dist.Work = dist.all_reduce(values, group=self._group, async_op=True)
+        return work.wait
+
+    def launch_scatter(self, rows: Tensor) -> Wait | None:
+        if rows.is_cpu and self._lease.everyone:  # Gloo's reduce-scatter is a whole allreduce
+            return None
+        own, whole = rows[self._rank], rows.view(-1)
+        work: dist.Work = compat.reduce_scatter_single(own, whole, group=self._group, async_op=True)
+        return work.wait
+
+    def launch_gather(self, rows: Tensor) -> Wait:
+        own, whole = rows[self._rank], rows.view(-1)
+        work: dist.Work = compat.all_gather_single(whole, own, group=self._group, async_op=True)
+        return work.wait
+
+    def sum(self, values: Tensor, tag: int, messages: Messages) -> Hops:
+        return self._wire(tag, messages).all_reduce(values)
+
+    def scatter(self, rows: Tensor, tag: int, messages: Messages) -> Hops:
+        return self._wire(tag, messages).reduce_scatter(rows.unbind())
+
+    def gather(self, rows: Tensor, tag: int, messages: Messages) -> Hops:
+        """Give every rank row ``r`` from rank ``r``."""
+        return self._wire(tag, messages).all_gather(rows.unbind())
+
+    def _wire(self, tag: int, messages: Messages) -> Wire:
+        assert self._lease.everyone is not None, "no code is offered without it"
+        return Wire(self._lease.everyone, tag, messages)

@@ -1,0 +1,10 @@
+"""Encodings: how a buffer of values is written on the link. They know nothing of ranks."""
+
+from .cast import Cast
+from .encoding import Code, Encoding
+from .raw import Raw
+
+ENCODINGS: dict[str, Encoding] = {"raw": Raw()}
+"""Those that a plan can name. ``Cast`` is put around any of them, if the user asks for it."""
+
+__all__ = ["ENCODINGS", "Cast", "Code", "Encoding"]

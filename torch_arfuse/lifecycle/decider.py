@@ -1,0 +1,36 @@
+"""Rank 0 chooses for all. If that fails, training goes on with DDP's layout."""
+
+import logging
+from collections.abc import Callable, Sequence
+
+from ..comm.peers import Peers
+from ..log import announce, logger, one_line
+from ..planning import Gradient, Group, Layout, Parameter, Plan, plan_file
+
+
+class Decider:
+    def __init__(self, peers: Peers, gradients: Sequence[Gradient], ddp_layout: Layout) -> None:
+        self._peers = peers
+        self._parameters = {gradient.name: Parameter.of(gradient) for gradient in gradients}
+        self.ddp_layout = ddp_layout
+        self.ddp_groups = tuple(map(Group, ddp_layout))
+
+    def decide(self, choose: Callable[[], Plan]) -> Plan:
+        """A collective."""
+        message = None
+        if self._peers.rank == 0:
+            try:
+                plan = choose()
+            except Exception as error:
+                logger.debug("planning failed", exc_info=True)
+                plan = self.after_failure(f"planning failed ({one_line(error)})")
+            message = plan_file.to_json(plan)
+        return plan_file.from_json(self._peers.broadcast(message))
+
+    def ddp_plan(self, note: str) -> Plan:
+        return Plan(self.ddp_groups, self._parameters, "ddp", notes=(note,))
+
+    def after_failure(self, failure: str) -> Plan:
+        if self._peers.rank == 0:
+            announce(logging.WARNING, f"{failure}, so training goes on with DDP's layout")
+        return self.ddp_plan(failure)

@@ -1,0 +1,146 @@
+"""Checking the Config on every rank at once, so that all raise the same error or none does."""
+
+import hashlib
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, fields
+from typing import Any
+
+import torch
+
+from ..comm import PATHS
+from ..comm.peers import Peers
+from ..compat import DdpInternals
+from ..config import Config, ConfigError
+from ..encodings import ENCODINGS
+from ..payloads import PAYLOADS
+from ..planning import Gradient, Plan, PlanError
+from ..planning.profile import Profile, ProfileError
+from ..topology import Topology
+
+
+@dataclass(frozen=True)
+class Agreement:
+    """The same on every rank."""
+
+    saved_plan: Plan | None
+    topology: Topology | None
+    """The one that Config gives."""
+    profile: Profile | None
+    obstacle: str
+    """Why the model must stay stock DDP; empty if nothing does."""
+    closed_encodings: Mapping[str, str]
+    """Those that some rank cannot run, each with the reason."""
+    deterministic: bool
+    has_run: bool
+    """Whether DDP has run a forward, so that a step may be under way."""
+
+
+def agree(
+    peers: Peers,
+    internals: DdpInternals,
+    config: object,
+    gradients: Sequence[Gradient],
+) -> Agreement:
+    plan = topology = profile = failure = None
+    mine: dict[str, Any] = {}
+    try:
+        if not isinstance(config, Config):
+            raise ConfigError(f"config must be an arfuse.Config, not {config!r:.80}")
+        obstacle = internals.fixed_obstacle()
+        if internals.has_comm_hook and not obstacle:  # some obstacles bring a hook of DDP's own
+            raise ConfigError(
+                "this DDP already has a comm hook, and takes only one. Leave that hook out; for "
+                "fp16 or bf16 compression pass Config(wire_dtype=...)."
+            )
+        config.planner_object.check(len(gradients))
+        plan = _saved_plan(config, internals, gradients)
+        topology, profile = config.given_topology(), _profile(config, peers)
+        mine = {
+            "settings": _settings(config, plan, topology, profile),
+            "obstacle": obstacle,
+            "encodings": {name: e.obstacle(peers.device) for name, e in ENCODINGS.items()},
+            "deterministic": torch.are_deterministic_algorithms_enabled(),
+            "has_run": internals.has_run,
+        }
+    except Exception as error:  # whatever it is, the other ranks are waiting to hear
+        failure = ConfigError(error) if isinstance(error, TypeError) else error
+
+    everyone = peers.unanimous(mine, failure, ConfigError)
+    for rank, theirs in enumerate(everyone):
+        for name, value in everyone[0]["settings"].items():
+            if theirs["settings"][name] != value:
+                raise ConfigError(
+                    f"every rank must pass the same Config, but {name} is {value} on rank 0 "
+                    f"and {theirs['settings'][name]} on rank {rank}"
+                )
+    return Agreement(
+        saved_plan=plan,
+        topology=topology,
+        profile=profile,
+        obstacle=max(theirs["obstacle"] for theirs in everyone),
+        closed_encodings={
+            name: why for theirs in everyone for name, why in theirs["encodings"].items() if why
+        },
+        deterministic=any(theirs["deterministic"] for theirs in everyone),
+        has_run=any(theirs["has_run"] for theirs in everyone),
+    )
+
+
+def _saved_plan(
+    config: Config, internals: DdpInternals, gradients: Sequence[Gradient]
+) -> Plan | None:
+    if config.plan is None:
+        return None
+    plan = config.plan if isinstance(config.plan, Plan) else Plan.load(config.plan)
+    plan.check_model(gradients)
+    for index, group in enumerate(plan.groups):
+        for what, name, known in (
+            ("route", group.route, [*PATHS, *PAYLOADS] if group.via is None else PAYLOADS),
+            ("path", group.path, PATHS),
+            ("encoding", group.encoding, ENCODINGS),
+        ):
+            if name not in known:
+                raise PlanError(
+                    f"group {index} of the plan takes the {what} {name!r}, but the {what}s "
+                    f"are {', '.join(map(repr, known))}"
+                )
+        own = [internals.parameters[internals.names.index(group.params[0])]]
+        if group.payload and (obstacle := PAYLOADS[group.payload].obstacle(own)):
+            raise PlanError(
+                f"the plan sends {group.params[0]!r} by {group.payload}, but {obstacle}"
+            )
+    return plan
+
+
+def _profile(config: Config, peers: Peers) -> Profile | None:
+    if config.links is None:
+        return None
+    profile = Profile.load(config.links)
+    theirs = profile.ranks, "cpu" if profile.device == "cpu" else "cuda"
+    if theirs != (peers.size, peers.device.type):
+        raise ProfileError(
+            f"the links were measured on {theirs[0]} {theirs[1]} rank(s), and this group has "
+            f"{peers.size} on {peers.device.type}. Probe again, or leave out Config(links=...)."
+        )
+    return profile
+
+
+def _settings(
+    config: Config, plan: Plan | None, topology: Topology | None, profile: Profile | None
+) -> dict[str, str]:
+    """Paths may differ between hosts, so files are compared by what they hold."""
+    settings = {field.name: repr(getattr(config, field.name)) for field in fields(config)}
+    settings["planner"] = repr(config.planner_object)
+    if plan is not None:
+        settings["plan"] = (
+            f"one of {len(plan.groups)} group(s) with checksum {_digest(plan.groups)}"
+        )
+    if topology is not None:
+        settings["topology"] = f"one of {len(topology)} GPU(s) with checksum {_digest(topology)}"
+    if profile is not None:
+        settings["links"] = f"a profile with checksum {_digest(profile)}"
+    return settings
+
+
+def _digest(value: object) -> str:
+    return hashlib.sha256(repr(value).encode()).hexdigest()[:12]

@@ -1,0 +1,342 @@
+"""The life of one model's fusion: what happens at each forward and backward, in each state."""
+
+import enum
+import logging
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any, Protocol
+
+import torch
+from torch.distributed.algorithms.join import Join
+from torch.nn.parallel import DistributedDataParallel
+
+from .. import kernels
+from ..comm import Peers, Routes
+from ..comm.discovery import discover
+from ..comm.groups import Lease
+from ..compat import DdpInternals, label
+from ..config import Config
+from ..encodings import ENCODINGS
+from ..engine import Engine
+from ..log import announce
+from ..payloads import PAYLOADS
+from ..planning import RAW, CostModel, Plan
+from ..planning.choice import Problem
+from ..trace import describe
+from ..weak import weakly
+from .admission import Facts, admit, needs_a_step
+from .handshake import agree
+from .observer import Observer
+from .preparation import price_routes
+from .recording import Windows
+from .trial import Trial
+from .warmup import Steps, Warmup, first_step
+
+
+class State(enum.Enum):
+    PLANNING = enum.auto()
+    CHECKING = enum.auto()
+    """A saved plan is in, and its first step is being watched for the rules of safety."""
+    SETTLED = enum.auto()
+    STOCK = enum.auto()
+    """The model is plain DDP: it was closed, or uses a feature that rules fusion out."""
+
+
+class Extension(Protocol):
+    """A feature that follows the model's steps, and needs every rank in each of them."""
+
+    name: str
+
+    def before_forward(self) -> None: ...
+
+    def after_forward(self, synchronising: bool) -> None: ...
+
+    def after_backward(self) -> None: ...
+
+    def replan(self) -> None: ...
+
+    def detach(self) -> None: ...
+
+    def remarks(self) -> Iterator[str]: ...
+
+
+class LifeCycle:
+    """Made by ``FusedDDP`` and ``attach``, on every rank at once."""
+
+    def __init__(self, ddp: DistributedDataParallel, config: Config) -> None:
+        self.config = config
+        self.plan: Plan | None = None
+        """None until settled. The same on every rank."""
+        self.trial: Trial | None = None
+
+        self._state = State.STOCK
+        self._problem: Problem | None = None
+        self._warmup: Warmup | None = None
+        self._facts = Facts()
+        # What has run since the last synchronised backward: a forward outside no_sync, one inside.
+        self._awaiting_backward = self._accumulating = False
+        self._device = ddp.device
+        self.internals = internals = DdpInternals(ddp)
+        self.extension: Extension | None = None
+        self.peers = peers = Peers(ddp.process_group, ddp.device)
+        self.lease = Lease(peers)
+        self.groups = self.lease.manager
+        """The process groups that have been made inside the model's own."""
+        self._gradients = list(
+            map(describe, internals.names, internals.parameters, internals.sparse)
+        )
+        agreed = agree(peers, internals, config, self._gradients)
+        self.topology = discover(peers, agreed.topology)
+        """GPU ``i`` is that of rank ``i`` of the model's group."""
+        self._windows, self._profile = Windows(peers), agreed.profile
+        if agreed.obstacle:
+            self._stand_aside(agreed.obstacle)
+            return
+
+        self._routes = Routes(self.topology, self.lease, config.wire_dtype, agreed.closed_encodings)
+        if internals.ranks_may_differ:  # then no order of ours can upset the user's collectives
+            self._routes.talk_directly(for_all_sums=True)
+        probed = None
+        if saved_plan := agreed.saved_plan:
+            self._routes.keep(saved_plan.choices)
+            if saved_plan.choices & PAYLOADS.keys():
+                self.lease.host_group()
+        else:
+            with internals.lending_bucket_memory():
+                probed = self._price_routes(agreed.deterministic)
+        # Only now, so that a failure above leaves DDP untouched.
+        after_backward = weakly(self.after_backward)
+        self.engine = Engine(
+            internals, self.lease, self._routes, config.bucket_views, after_backward
+        )
+        self._observer = Observer(internals, peers, self.engine, self._windows)
+        if saved_plan:
+            self._run(self._saved(saved_plan, agreed.has_run))
+        else:
+            self._warm_up(probed)
+
+    @property
+    def settled(self) -> bool:
+        """Whether planning is over. The same on every rank."""
+        return self._state is not State.PLANNING
+
+    @property
+    def active(self) -> bool:
+        """False if the model is running as stock DDP."""
+        return self._state is not State.STOCK
+
+    @property
+    def kernels(self) -> kernels.Backend:
+        """Whether the compiled extension or torch operations scale this model's gradients."""
+        return kernels.backend(self._device)
+
+    def replan(self) -> None:
+        """Plan again, as after a change of batch size. Call it on every rank at the same step."""
+        if not self.active:
+            raise RuntimeError("this model runs as stock DDP, so there is no plan to make again")
+        self._end_warmup()
+        if self.extension:
+            self.extension.replan()
+        deterministic = self.peers.count(torch.are_deterministic_algorithms_enabled())
+        probed = self._price_routes(bool(deterministic))
+        self.plan = self._problem = self.trial = None
+        self._windows.forget()
+        self._warm_up(probed)
+
+    def close(self) -> None:
+        """Make the model stock DDP again. Call it on every rank at the same step, or not at all."""
+        if not self.active:
+            return
+        self._end_warmup()
+        if self.extension:
+            self.extension.detach()
+        self._state = State.STOCK
+        self.plan = self.plan or Plan((), {}, "ddp", notes=("closed before it settled",))
+        del self.engine, self._routes, self._observer
+        self.lease.give_back()
+        if self.internals.ddp is not None:
+            self.internals.restore_stock_reducer()
+            self.internals.resume_step(self._accumulating, self._awaiting_backward)
+
+    def check_join(self, joined: bool) -> None:
+        if self.extension and self.internals.lets_ranks_leave:
+            # A rank with no inputs at all gets here only after it has heard from the others.
+            if not joined and (heard := Join.notify_join_context(self.internals.ddp)):
+                heard.wait()
+            raise RuntimeError(
+                f"{self.extension.name} cannot run under join(), because it needs every rank in "
+                "every step. Give the ranks equally many batches, "
+                "pass throw_on_early_termination=True, or use a plain optimizer."
+            )
+
+    def before_static_graph(self) -> None:
+        if self.engine.has_own_buckets:
+            self.close()
+            self._stand_aside("static_graph was turned on late; pass it to the constructor")
+
+    def before_new_group(self) -> None:
+        """Go back to stock DDP. The step in progress, if any, is abandoned."""
+        self._awaiting_backward = self._accumulating = False
+        self.close()
+        self._stand_aside("its process group was replaced; arfuse.attach fuses it again")
+
+    def before_joined_step(self) -> None:
+        self.engine.install_pending()
+
+    def before_forward(self) -> None:
+        if self._capturing:
+            self._before_capture()
+        if self.extension:
+            self.extension.before_forward()
+        if not torch.is_grad_enabled():
+            return
+        if obstacle := self.internals.late_obstacle():
+            self.close()
+            self._stand_aside(obstacle)
+        else:
+            self.engine.install_pending()
+
+    def before_module(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        # DDP has just checked that its reducer is ready for a new step, and raised if not.
+        if torch.is_grad_enabled() and self.engine.forget_failed_step():
+            self._awaiting_backward = self._accumulating = False
+        if self._warmup and self._warmup.tracer and torch.is_grad_enabled():
+            self._warmup.tracer.before_forward(args, kwargs)
+        if (recorder := self._observer.recorder) and torch.is_grad_enabled():
+            recorder.mark_forward_start((args, kwargs))
+
+    def after_module(self, output: object) -> None:
+        if self.extension:
+            self.extension.after_forward(self._synchronising)
+        if not torch.is_grad_enabled():
+            return
+        repeats = self._accumulating and not self._synchronising
+        self._awaiting_backward |= self._synchronising
+        self._accumulating |= not self._synchronising
+        if self._warmup and self._warmup.tracer and not repeats:
+            with label("trace"):
+                self._warmup.tracer.after_forward(output)
+        if self._awaiting_backward:
+            self.engine.after_forward(output)
+        if recorder := self._observer.recorder:
+            recorder.mark_forward_end(output)
+
+    def expect_backward(self, outputs: list[torch.Tensor]) -> None:
+        """DDP reduces one backward after its forwards. Have it reduce a further one."""
+        if self.active and not self._awaiting_backward:
+            self._awaiting_backward = True
+            self.engine.install_pending()
+            self.internals.expect_backward(outputs)
+
+    def after_backward(self) -> None:
+        if not self.engine.end_step():
+            return
+        self._awaiting_backward = self._accumulating = False
+        self._observer.count_step()
+        if self._state is State.SETTLED:
+            self._observer.after_settled_step()
+        elif recorder := self._observer.recorder:
+            with label("plan"):
+                self._resume(recorder.end_step())
+            recorder.begin_step()  # only now, so that our own work is in no step's time
+        if self.extension:
+            self.extension.after_backward()
+
+    @property
+    def _synchronising(self) -> bool:
+        return bool(self.internals.ddp.require_backward_grad_sync)
+
+    @property
+    def _capturing(self) -> bool:
+        return self._device.type == "cuda" and torch.cuda.is_current_stream_capturing()
+
+    def _before_capture(self) -> None:
+        if self.extension:
+            raise RuntimeError(
+                f"a CUDA graph cannot wait for {self.extension.name}: use a plain one"
+            )
+        if not torch.is_grad_enabled():
+            return
+        if self.plan is None or self._state is not State.SETTLED:
+            raise RuntimeError(
+                "a CUDA graph would outlive the buckets that planning replaces: run steps "
+                "until model.fusion.settled, and at least one, before capturing"
+            )
+        closed = {name: f"a CUDA graph would replay one step's {name}" for name in PAYLOADS}
+        closed |= {name: "it makes the host wait" for name, e in ENCODINGS.items() if e.code}
+        self.plan = admit(self.plan, Facts(closed))
+        self._use(self.plan)
+
+    def _price_routes(self, deterministic: bool) -> CostModel | None:
+        size_bytes = sum(gradient.size_bytes for gradient in self._gradients)
+        with label("probe"):
+            return price_routes(
+                self._routes,
+                self.peers,
+                self.config,
+                self._profile,
+                size_bytes,
+                deterministic,
+            )
+
+    def _warm_up(self, probed: CostModel | None) -> None:
+        self._warmup = Warmup(
+            self.internals, self.engine, self._observer, self.config, self._gradients
+        )
+        self._run(self._warmup.run(probed, RAW))
+
+    def _saved(self, plan: Plan, has_run: bool) -> Steps[Plan]:
+        internals = self.internals
+        if has_run or needs_a_step(plan, internals):
+            if not (has_run or internals.static_graph):  # else DDP's own reducer runs that step
+                self.plan, self._state = self._admitted(plan), State.CHECKING
+                self._use(self.plan)
+            step = yield from first_step(self.peers, self._observer.start())
+            self._facts = self._facts.after(step, self.peers, internals)
+        return plan
+
+    def _use(self, plan: Plan) -> None:
+        self.engine.use(plan.groups)
+        # Gradients that are views would keep the old buckets alive beside the new.
+        if not self.engine.views or all(p.grad is None for p in self.internals.parameters):
+            self.engine.install_pending()
+
+    def _admitted(self, plan: Plan) -> Plan:
+        return admit(plan, replace(self._facts, closed_routes=self._routes.closed_because))
+
+    def _run(self, steps: Steps[Plan]) -> None:
+        self._state, self._steps = State.PLANNING, steps
+        self._resume(None)
+
+    def _resume(self, step: Any) -> None:
+        try:
+            order = self._steps.send(step)
+            self.engine.use(order.groups, order.quiet)
+        except StopIteration as finished:
+            source = "" if self._warmup else "a saved plan: "
+            self._end_warmup()
+            self.plan = plan = self._admitted(finished.value)
+            if plan.groups:
+                self._use(plan)
+            self._routes.keep(
+                plan.choices | {self.config.route} - self._routes.closed_because.keys()
+            )
+            self._state = State.SETTLED
+            self._observer.open_window_if_due()
+            if self.peers.rank == 0:
+                announce(logging.INFO, f"{source}{plan.summary()}; kernels: {self.kernels}")
+
+    def _end_warmup(self) -> None:
+        if warmup := self._warmup:
+            self._problem, self.trial, self._facts = warmup.problem, warmup.trial, warmup.facts
+            warmup.close()
+        self._steps.close()
+        self._observer.stop()
+        self._warmup = None
+        self.engine.use(None)
+
+    def _stand_aside(self, obstacle: str) -> None:
+        note = f"running as stock DDP, with no setting of Config in force, because {obstacle}"
+        self.plan = Plan((), {}, "ddp", notes=(note,))
+        if self.peers.rank == 0:
+            announce(logging.WARNING, note)

@@ -1,0 +1,59 @@
+"""Opening the paths that a plan may choose, and pricing them and the encodings. A collective."""
+
+import logging
+from dataclasses import replace
+
+from ..comm import PATHS, Peers, Routes
+from ..comm.code_probe import price_code, with_links
+from ..comm.probe import probe, summing
+from ..config import Config
+from ..encodings import ENCODINGS
+from ..log import announce
+from ..planning import CostModel
+from ..planning.plan import ruled_out
+from ..planning.profile import Profile
+
+
+def price_routes(
+    routes: Routes,
+    peers: Peers,
+    config: Config,
+    profile: Profile | None,
+    gradient_bytes: int,
+    deterministic: bool,
+) -> CostModel | None:
+    """Return None if no clock may be used."""
+    wanted = [config.route]
+    if config.route not in PATHS and not deterministic:
+        wanted = [r for r in routes.promising() if profile is None or r in profile.cost.links]
+    in_use = routes.kept
+    routes.keep({*in_use, *wanted})
+    if peers.rank == 0 and (because := routes.closed_because.get(config.route)):
+        announce(logging.WARNING, ruled_out(config.route, because))
+    if deterministic:
+        return None
+    if profile is None:
+        launches = {path: summing(routes.new(path, narrow=False)) for path in routes.open}
+        cost = probe(peers, launches, gradient_bytes, config.wire_dtype)
+    else:
+        links = {r: profile.cost.links.get(r, profile.cost.baseline) for r in routes.open}
+        cost = replace(profile.cost, links=links, wire_dtype=config.wire_dtype_name)
+    # A NCCL communicator holds hundreds of megabytes, so a path that cannot win ends before the
+    # first forward. Those that the present plan runs on stay until the next one has settled.
+    useful = {path for path, link in cost.links.items() if link.beats(cost.baseline)}
+    routes.keep({config.route, *in_use, *useful} - routes.closed_because.keys())
+    cost = replace(cost, links={r: link for r, link in cost.links.items() if r in routes.open})
+    routes.break_even = {}
+    encodings = {}
+    for name, encoding in ENCODINGS.items() if peers.size > 1 else ():
+        if not encoding.code:
+            continue
+        runs = name not in routes.unavailable
+        if runs and (price := price_code(peers, name, cost, gradient_bytes)) is None:
+            continue
+        routes.keep({*routes.kept, name})
+        if name not in routes.closed_because and price:
+            encodings[name] = (
+                price if profile else with_links(price, peers, routes, name, gradient_bytes)
+            )
+    return replace(cost, encodings=encodings)

@@ -1,0 +1,156 @@
+"""A sharded optimizer's state as it is stored, in shares or whole. See docs/sharding.md."""
+
+import copy
+import copyreg
+from collections.abc import Mapping, Sequence
+from multiprocessing.reduction import ForkingPickler
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor
+from torch.distributed.device_mesh import DeviceMesh
+
+from .. import compat
+from ..comm.peers import Peers
+from ..payloads.shares import share_of
+from .updater import ParamGroup, State, Updater, is_per_element
+
+VERSION = 1
+VERSION_KEY = "arfuse_version"
+"""In each parameter group, since torch's helpers keep nothing else beside the state."""
+_STEPPED = "arfuse_stepped"
+
+
+class Translator:
+    """Between one parameter's live state and its stored one. ``blank`` is from a rehearsal."""
+
+    def __init__(self, peers: Peers) -> None:
+        self._peers = peers
+        # The name keeps DTensor's caches from taking it for an equal mesh of the user's.
+        self._mesh = DeviceMesh.from_group(
+            peers.group, peers.device.type, mesh_dim_names=("arfuse_shares",)
+        )
+        if peers.size > 1:
+            vars(self._mesh)["arfuse_mark"] = _OnlyAShare
+
+    def stored(self, state: State | None, parameter: Tensor, blank: State, whole: bool) -> State:
+        """Return the state with this rank's shares as DTensors.
+
+        A load fills only the entries that exist, so a fresh optimizer must have them too.
+        """
+        from torch.distributed.tensor import DTensor, Shard  # slow to import
+
+        size = len(self._share(parameter))
+        stored = {_STEPPED: torch.tensor(bool(state), device="cpu")}
+        for key, value in (state or copy.deepcopy(blank)).items():
+            if is_per_element(key, value, blank):
+                if not state:
+                    value = value.new_zeros(size)
+                elif whole:
+                    value = self._share(value)
+                value = DTensor.from_local(
+                    value,
+                    self._mesh,
+                    [Shard(0)],
+                    shape=torch.Size([parameter.numel()]),
+                    stride=(1,),
+                )
+            stored[key] = value
+        return stored
+
+    def live(self, stored: State, name: str, parameter: Tensor, blank: State) -> State:
+        if not stored.get(_STEPPED, True):
+            return {}
+        return {
+            key: self._own(value, f"{key!r} of {name}", parameter)
+            if is_per_element(key, value, blank)
+            else value
+            for key, value in stored.items()
+            if key != _STEPPED
+        }
+
+    def _own(self, value: Tensor, what: str, parameter: Tensor) -> Tensor:
+        from torch.distributed.tensor import DTensor
+
+        if value.numel() != parameter.numel():
+            raise ValueError(
+                f"the state is for another model: {what} has {value.numel()} elements, "
+                f"and the parameter has {parameter.numel()}"
+            )
+        if not isinstance(value, DTensor):  # whole, as a plain optimizer stores it
+            return self._share(value).clone()
+        mesh, peers = value.device_mesh, self._peers
+        place = mesh.size(), *(mesh.get_coordinate() or ())
+        if value.dim() != 1 or place != (peers.size, peers.rank):
+            raise ValueError(
+                f"{what} is not the share of rank {peers.rank} of {peers.size}. Save and load "
+                "through torch.distributed.checkpoint, which hands each rank its own."
+            )
+        return value.to_local()
+
+    def _share(self, tensor: Tensor) -> Tensor:
+        return share_of(tensor, self._peers.rank, self._peers.size)
+
+
+def check_version(group: Mapping[str, Any]) -> None:
+    """A plain optimizer's state has none."""
+    if (version := group.get(VERSION_KEY, VERSION)) != VERSION:
+        raise ValueError(
+            f"the optimizer state has format version {version}, and this release reads version "
+            f"{VERSION}; upgrade torch_arfuse"
+        )
+
+
+def by_number(states: Mapping[Any, State]) -> dict[Any, State]:
+    """A load puts values that are not tensors under ``"3"``, beside the tensors under ``3``."""
+    merged: dict[Any, State] = {}
+    for key, state in states.items():
+        merged.setdefault(int(key) if str(key).isdigit() else key, {}).update(state)
+    return merged
+
+
+def whole_states(
+    updater: Updater, groups: Sequence[ParamGroup], states: Mapping[Tensor, State]
+) -> dict[Tensor, State]:
+    """Gather each parameter's state to the CPU, one tensor at a time. A collective."""
+    gathered = {}
+    for _, parameter, blank in updater.blank_states(groups, groups):
+        if parameter not in states:
+            continue
+        gathered[parameter] = state = dict(states[parameter])
+        for key, value in sorted(state.items()):
+            if is_per_element(key, value, blank):
+                flat = value if parameter in updater.whole else updater.gather(value, parameter)
+                # In the parameter's memory format, which fused optimizers rely on.
+                with compat.without_subclass_hooks():
+                    state[key] = torch.empty_like(parameter, dtype=flat.dtype, device="cpu")
+                state[key].copy_(flat.view(parameter.shape))
+            else:
+                state[key] = copy_to_cpu(value)
+    return gathered
+
+
+def copy_to_cpu(values: Any) -> Any:
+    """Return a deep copy in which every tensor is on the CPU."""
+    return copy.deepcopy(compat.tree_map_only(Tensor, lambda t: t.detach().cpu(), values))
+
+
+class _Unsavable(type):
+    """The type of a mark that pickle refuses. A mark is a class, so every copy keeps it."""
+
+
+class _OnlyAShare(metaclass=_Unsavable):
+    """Marks the device mesh of the shares, so it stays with them through copies and moves."""
+
+
+def _refuse_to_save(mark: _Unsavable) -> NoReturn:
+    raise RuntimeError(
+        "ShardedOptimizer.state_dict() holds only this rank's share of the state, so a file of it "
+        "could not restore the optimizer. Either call optimizer.full_state_dict() on every rank "
+        "and save its result on one, or save with torch.distributed.checkpoint on every rank."
+    )
+
+
+copyreg.pickle(_Unsavable, _refuse_to_save)
+# An asynchronous torch.distributed.checkpoint may hand each rank's shares to a writing process.
+ForkingPickler.register(_Unsavable, lambda mark: (bool, ()))

@@ -1,0 +1,65 @@
+"""Finding the weights that differ between the ranks.
+
+DDP never makes weights equal again. If forward changes one in place, as an embedding's ``max_norm``
+does, each rank goes on from its own values. The values are compared, and not the version counters,
+because a change through ``.data`` leaves those as they are.
+"""
+
+import itertools
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor
+
+from .. import compat
+from ..comm.peers import Peers
+from .gradient_guard import PartlyReduced
+
+_WORDS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+_COLUMNS = 1021  # a prime, so that it lines up with no layer's width
+_MULTIPLIER = 0x2545F4914F6CDD1D
+
+
+def differing(weights: Mapping[str, Tensor], peers: Peers) -> list[str]:
+    """Return the names of the weights that are not the same on every rank. A collective.
+
+    A gradient that was not reduce-scattered counts as part of its weight. It differs if the user
+    set or changed it, or if it comes from a backward that DDP did not reduce.
+    """
+    if peers.size == 1 or not weights:
+        return []
+    own = checksums([[weight, *_ordinary_gradient(weight)] for weight in weights.values()])
+    everyone = own.new_empty(peers.size * len(own))
+    compat.all_gather_single(everyone, own, group=peers.group)
+    sums = everyone.cpu().view(peers.size, -1)
+    return list(itertools.compress(weights, (sums != sums[0]).any(0).tolist()))
+
+
+def checksums(groups: list[list[Tensor]]) -> Tensor:
+    """Return a 64-bit checksum of the bits of each group of tensors.
+
+    The arithmetic is on integers and wraps round, so no order of summation changes the result.
+    """
+    digests = [[piece for tensor in group for piece in _digest(tensor)] for group in groups]
+    words = torch.cat([piece for digest in digests for piece in digest]).long()
+    words += torch.arange(len(words), device=words.device).mul_(_MULTIPLIER)
+    for _ in range(2):  # mix each word with its position, so that changes do not cancel
+        words ^= words >> 29
+        words *= _MULTIPLIER
+    lengths = [sum(map(len, digest)) for digest in digests]
+    return torch.stack([part.sum() for part in words.split_with_sizes(lengths)])
+
+
+def _ordinary_gradient(weight: Tensor) -> list[Tensor]:
+    gradient = weight.grad
+    return [] if gradient is None or isinstance(gradient, PartlyReduced) else [gradient]
+
+
+def _digest(tensor: Tensor) -> list[Tensor]:
+    """Lay the bits out as a matrix, and return its row sums, its column sums and the remainder."""
+    words = compat.plain(tensor).reshape(-1).view(_WORDS[tensor.itemsize])
+    rows = len(words) // _COLUMNS
+    if rows < 4:
+        return [words]
+    matrix = words[: rows * _COLUMNS].view(rows, _COLUMNS)
+    return [*(matrix.sum(dim, dtype=words.dtype) for dim in (0, 1)), words[rows * _COLUMNS :]]
