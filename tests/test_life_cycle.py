@@ -19,7 +19,7 @@ from torch.nn.parallel import DistributedDataParallel
 import torch_arfuse as arfuse
 from ranks import assert_same_on_every_rank, device, on_ranks
 from torch_arfuse import compat
-from torch_arfuse.fusion import timings, trial
+from torch_arfuse.lifecycle import timings, trial
 from twins import (
     SMALL_GROUPS,
     TINY_BUCKETS,

@@ -18,7 +18,7 @@ import torch_arfuse as arfuse
 from machines import CUBE_MESH, matrix, pairs, switched
 from ranks import assert_same_on_every_rank, device, on_ranks
 from torch_arfuse import cli
-from torch_arfuse.fusion import discovery
+from torch_arfuse.comm import discovery
 from torch_arfuse.topology import nvml
 from torch_arfuse.topology.sightings import assemble
 from twins import mlp
