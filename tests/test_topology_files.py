@@ -96,7 +96,7 @@ def test_xml(tmp_path):
         (XML.replace('dev="2"', 'dev="two"'), "whole number"),
         ("<system><gpu dev='0'/></system>", "not inside a <pci>"),
         ("GPU0 X " * 10**6, "limit"),
-        (" " * (10**7 + 1), "limit of 10 MB"),
+        (" " * (10 * 2**20 + 1), "limit of 10 MiB"),
     ],
     ids=lambda value: str(len(value)),
 )

@@ -7,8 +7,7 @@ import pytest
 
 from machines import CUBE_MESH, machine, pairs, switched
 from torch_arfuse.topology import Topology, TopologyError, trees_of
-from torch_arfuse.topology.bisection import bisect
-from torch_arfuse.topology.trees import weights_of
+from torch_arfuse.topology.trees import bisect, weights_of
 
 
 def cut(weights, half):

@@ -10,9 +10,9 @@ from torch.nn.parallel import DistributedDataParallel
 
 from .compat import InterceptedDDP, not_compiled, uncompiled
 from .compat.ddp import is_bypassed
+from .compat.weight_guard import weights_unread
 from .config import Config
 from .fusion import Fusion
-from .sharded.weight_guard import weights_unread
 
 
 class FusedDDP(InterceptedDDP):

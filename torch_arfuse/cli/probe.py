@@ -53,7 +53,7 @@ def probe(out: str, seconds: float) -> None:
 
 
 def start_job() -> torch.device:
-    """Under torchrun: NCCL if every local rank has a GPU of its own, else Gloo on the CPU."""
+    """Join torchrun's job: on NCCL if every local rank has a GPU, else on Gloo and the CPU."""
     if torch.cuda.device_count() < int(os.environ["LOCAL_WORLD_SIZE"]):
         dist.init_process_group("gloo")
         return torch.device("cpu")

@@ -46,7 +46,6 @@ from .tensors import (
     MODULE_PARAMETERS,
     check_and_unscale_,
     chunk_cat,
-    foreach_add_,
     foreach_mul_,
     foreach_zero_,
     identity_and_version,

@@ -16,7 +16,7 @@ def in_backward() -> bool:
 
 
 def at_end_of_backward(callback: Callable[[], None]) -> None:
-    """Callbacks run in the order queued. One queued by a comm hook precedes DDP's own."""
+    """Queue a callback. They run in order, so one from a comm hook precedes DDP's own."""
     torch.autograd.Variable._execution_engine.queue_callback(callback)
 
 
@@ -25,7 +25,7 @@ def backward_id() -> int:
 
 
 def will_run(node: Node) -> bool:
-    """Whether the current backward runs ``node``."""
+    """Say whether the current backward runs ``node``."""
     try:
         return torch._C._will_engine_execute_node(node)
     except RuntimeError:  # an accumulator whose input autograd.grad returns
@@ -33,7 +33,7 @@ def will_run(node: Node) -> bool:
 
 
 def is_captured(node: Node) -> bool:
-    """Whether the current backward is an ``autograd.grad`` for this accumulator's parameter."""
+    """Say whether this backward is an ``autograd.grad`` for the accumulator's parameter."""
     try:
         torch._C._will_engine_execute_node(node)
     except RuntimeError:
@@ -42,7 +42,7 @@ def is_captured(node: Node) -> bool:
 
 
 def accumulator(parameter: Tensor) -> Node:
-    """The node that writes ``parameter.grad``, even if the parameter is frozen for now."""
+    """Return the node that writes ``parameter.grad``, even if the parameter is frozen for now."""
     trainable = parameter.requires_grad
     try:
         return torch.autograd.graph.get_gradient_edge(parameter.requires_grad_(True)).node
@@ -55,7 +55,7 @@ def is_lookup(node: Node) -> bool:
 
 
 def lookup_indices(node: Node) -> Tensor | None:
-    """None if ``node`` is no dense look-up, or if reading them would run a saved-tensor hook."""
+    """Return a dense look-up's indices; None for other nodes, or if a hook would unpack them."""
     if not is_lookup(node) or is_sparse(node):
         return None
     saved = node._raw_saved_indices  # type: ignore[attr-defined]
@@ -67,7 +67,7 @@ def is_sparse(lookup: Any) -> bool:
 
 
 def is_function(node: Node) -> bool:
-    """Whether ``node`` is the backward of an ``autograd.Function``, as a compiled region's is."""
+    """Say whether ``node`` is an ``autograd.Function``'s backward, as a compiled region's is."""
     return isinstance(node, torch.autograd.function.BackwardCFunction)
 
 
@@ -89,7 +89,7 @@ def result_sizes(node: Any) -> list[tuple[tuple[int, ...], int]]:
 
 
 def saving(node: Any) -> tuple[bool, bool]:
-    """Whether ``node`` saves tensors, and whether a checkpoint recomputes them. Unpacks none."""
+    """Say, without unpacking, if ``node`` saves tensors and if a checkpoint recomputes them."""
     names = () if is_function(node) else _saved_names(type(node))  # type: ignore[arg-type]
     for name in names:
         try:

@@ -36,19 +36,19 @@ class InterceptedDDP(DistributedDataParallel):
     _logging_sample_rate: int | None = None
 
     def _before_forward(self) -> None:
-        """DDP has not yet touched its reducer."""
+        """Run before DDP has touched its reducer."""
 
     def _before_module(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        """The inputs are on the module's device."""
+        """Run once the inputs are on the module's device."""
 
     def _after_module(self, output: Any) -> None:
-        """The wrapped module has returned."""
+        """Run once the wrapped module has returned."""
 
     def _before_new_group(self) -> None:
-        """DDP is about to change its process group, and rebuild its buckets."""
+        """Run when DDP is about to change its process group, and rebuild its buckets."""
 
     def _before_static_graph(self) -> None:
-        """DDP is about to make its reducer a static one."""
+        """Run when DDP is about to make its reducer a static one."""
 
     def _set_static_graph(self) -> None:
         self._before_static_graph()
@@ -128,7 +128,7 @@ class DdpInternals:
         return self.finds_unused and not getattr(self.ddp, "_same_graph_on_every_rank", False)
 
     def fixed_obstacle(self) -> str:
-        """Why this DDP's buckets cannot be replaced; empty if they can."""
+        """Say why this DDP's buckets cannot be replaced; empty if they can."""
         ddp = self.ddp
         if ddp._delay_all_reduce_all_params:
             return "every parameter is in delay_all_reduce_named_params"
@@ -152,7 +152,7 @@ class DdpInternals:
         return self.late_obstacle() or _layout_fault()
 
     def late_obstacle(self) -> str:
-        """The same, for settings that users may turn on after wrapping."""
+        """Name an obstacle among the settings that users may turn on after wrapping."""
         if getattr(self.ddp, "require_manual_backward_finalization", False):
             return "require_manual_backward_finalization is on"
         return ""

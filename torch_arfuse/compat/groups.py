@@ -135,7 +135,7 @@ def _announce_endings() -> None:
 def coalesced(
     group: dist.ProcessGroup, device: torch.device, batch: Sequence[tuple[Any, torch.Tensor, int]]
 ) -> dist.Work:
-    """Sends and receives as one NCCL call. ``batch_isend_irecv`` takes only listed groups."""
+    """Join sends and receives in one NCCL call. ``batch_isend_irecv`` takes only listed groups."""
     group._start_coalescing(device)
     for start, tensor, rank in batch:
         start([tensor], rank, 0)

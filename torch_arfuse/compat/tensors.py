@@ -9,7 +9,6 @@ from torch.utils._pytree import tree_leaves
 
 without_subclass_hooks = torch._C.DisableTorchFunctionSubclass
 check_and_unscale_ = torch._amp_foreach_non_finite_check_and_unscale_
-foreach_add_ = torch._foreach_add_
 foreach_mul_ = torch._foreach_mul_
 foreach_zero_ = torch._foreach_zero_
 
@@ -18,12 +17,12 @@ MODULE_PARAMETERS = "_parameters"
 
 
 def storage_users(tensor: Tensor) -> int:
-    """Rises by one for each tensor that shares ``tensor``'s memory."""
+    """Return a count that rises by one for each tensor that shares ``tensor``'s memory."""
     return int(torch._C._storage_Use_Count(tensor.untyped_storage()._cdata))
 
 
 def identity_and_version(tensor: Tensor) -> tuple[int, int]:
-    """The version rises by one with each change in place."""
+    """Return the tensor's identity, and a version that rises by one with each change in place."""
     with without_subclass_hooks():
         return tensor._cdata, tensor._version
 
@@ -34,7 +33,7 @@ def with_version(tensor: Tensor, version: int) -> Tensor:
 
 
 def plain(tensor: Tensor) -> Tensor:
-    """An alias of ``tensor`` with no subclass and no history."""
+    """Return an alias of ``tensor`` with no subclass and no history."""
     with without_subclass_hooks():
         return tensor.detach()
 

@@ -24,12 +24,12 @@ MODULE_HOOK_TABLES = (
 
 
 def find_tensors(output: object) -> list[Tensor]:
-    """The tensors that DDP sees in a model's output."""
+    """Return the tensors that DDP sees in a model's output."""
     return list(_find_tensors(output))
 
 
 def fake_tensor_mode() -> FakeTensorMode:
-    """A mode that runs no real kernel, and raises if an extension asks for a tensor's address."""
+    """Make a mode that runs no real kernel, and raises if an extension asks for an address."""
     from torch._functorch import config
 
     with config.patch(fake_tensor_allow_unsafe_data_ptr_access=False):

@@ -173,7 +173,7 @@ def _plain(tensor: Tensor) -> Tensor:
 
 
 def _unwrapped(output: Any) -> Any:
-    """Proxies in objects of other kinds stay, and stand for their whole tensors."""
+    """Replace proxies by tensors. Those in other kinds of object stay, and act as whole."""
     if any(isinstance(leaf, Proxy) for leaf in compat.leaves(output)):
         return compat.tree_map_only(Proxy, _plain, output)
     return output

@@ -77,7 +77,7 @@ def _dry_run(node: fx.Node, values: dict[fx.Node, Any], cut: str, comm: Comm) ->
 
 
 def cheapest(costs_s: Sequence[tuple[float, float]]) -> int:
-    """Of those that no other beats in both compute and communication, the least in all."""
+    """Pick the least total among those that none beats in both compute and communication."""
     front = [
         index
         for index, ours in enumerate(costs_s)

@@ -21,7 +21,7 @@ _TAG = 7
 
 
 class Comm:
-    """With no communicator this is a dry run, which only lists what would be sent."""
+    """Runs the collectives. With no communicator it only lists what would be sent."""
 
     def __init__(self, rank: int, ranks: int, communicator: Communicator | None) -> None:
         self.before_collective: Callable[[], None] = lambda: None
@@ -63,11 +63,11 @@ class Comm:
         return total
 
     def stack(self, local: Tensor) -> Tensor:
-        """Every rank's tensor, along a new first axis."""
+        """Gather every rank's tensor along a new first axis."""
         return self.gather(Part(local[None], 0, torch.Size((self.ranks, *local.shape))))
 
     def halo(self, part: Part, wanted: Sequence[Range], fill: float = 0.0) -> tuple[Tensor, ...]:
-        """The rows that this rank wants: those before its share, in it, and after it.
+        """Fetch the rows that this rank wants: those before its share, in it, and after it.
 
         ``wanted`` has a range for each rank. Rows outside the tensor hold ``fill``.
         """
@@ -90,7 +90,7 @@ class Comm:
         self.log.append(Collective(kind, self.operator, size_bytes))
 
     def exchange(self, sends: Messages, receives: Messages) -> None:
-        """Both may be strided."""
+        """Send and receive tensors, which may be strided."""
         if self._communicator is None:
             return
         outgoing = [(rank, tensor.contiguous()) for rank, tensor in sends]
@@ -123,7 +123,7 @@ def _length(rows: Range) -> int:
 
 
 def _rows(tensor: Tensor, axis: int, rows: Range, first: int = 0) -> Tensor:
-    """``first`` is the number of the tensor's first row."""
+    """Return a view of these rows. ``first`` is the number of the tensor's first row."""
     return tensor.narrow(axis, rows[0] - first if _length(rows) else 0, _length(rows))
 
 

@@ -17,7 +17,7 @@ Range = tuple[int, int]
 
 
 def shares(size: int, ranks: int) -> list[Range]:
-    """They depend on the size alone, so tensors of one size always line up."""
+    """Return each rank's range. It depends on the size alone, so equal tensors line up."""
     return list(pairwise(size * rank // ranks for rank in range(ranks + 1)))
 
 

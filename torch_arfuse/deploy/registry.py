@@ -48,14 +48,14 @@ class Call:
         )
 
     def part(self, local: Any, axis: int) -> Any:
-        """The result, from this rank's share of it."""
+        """Make the result from this rank's share of it."""
         if isinstance(self.result, Tensor):
             return Part(local, axis % local.ndim, self.result.shape)
         pairs = zip(local, self.result, strict=True)
         return [Part(own, axis % own.ndim, whole.shape) for own, whole in pairs]
 
     def cut_along(self, value: Value, axis: int) -> Part | None:
-        """None if it is cut another way, or too small."""
+        """Return ``value`` cut along ``axis``; None if it is cut another way, or too small."""
         if isinstance(value, Part):
             return value if value.axis == axis else None
         return self.comm.slice(value, axis) if value.shape[axis] >= self.comm.ranks else None
@@ -116,7 +116,7 @@ def by_rule(operator: Any, call: Call) -> Any:
 
 
 def spellings(names: str) -> Iterator[Any]:
-    """The functions and methods of these names, in place or not."""
+    """Yield the functions and methods of these names, in place or not."""
     for name in names.split():
         for owner in (torch, Tensor, nn.functional):
             for variant in (name, f"{name}_", f"__{name}__", f"__r{name}__", f"__i{name}__"):

@@ -5,7 +5,25 @@ from collections.abc import Callable, Sequence
 
 from ..comm.peers import Peers
 from ..log import announce, logger, one_line
-from ..planning import Gradient, Group, Layout, Parameter, Plan, plan_file
+from ..planning import Gradient, Group, Layout, Parameter, Plan
+
+
+def plan_on_rank_0(
+    peers: Peers, choose: Callable[[], Plan], fall_back: Callable[[str], Plan]
+) -> Plan:
+    """Run ``choose`` on rank 0, and return its plan on every rank. A collective.
+
+    The other ranks are waiting, so if it raises, ``fall_back`` gets the error's text instead.
+    """
+    message = None
+    if peers.rank == 0:
+        try:
+            plan = choose()
+        except Exception as error:
+            logger.debug("planning failed", exc_info=True)
+            plan = fall_back(one_line(error))
+        message = plan.to_json()
+    return Plan.from_json(peers.broadcast(message))
 
 
 class Decider:
@@ -16,16 +34,10 @@ class Decider:
         self.ddp_groups = tuple(map(Group, ddp_layout))
 
     def decide(self, choose: Callable[[], Plan]) -> Plan:
-        """A collective."""
-        message = None
-        if self._peers.rank == 0:
-            try:
-                plan = choose()
-            except Exception as error:
-                logger.debug("planning failed", exc_info=True)
-                plan = self.after_failure(f"planning failed ({one_line(error)})")
-            message = plan_file.to_json(plan)
-        return plan_file.from_json(self._peers.broadcast(message))
+        """Return on every rank the plan that rank 0 chooses. A collective."""
+        return plan_on_rank_0(
+            self._peers, choose, lambda error: self.after_failure(f"planning failed ({error})")
+        )
 
     def ddp_plan(self, note: str) -> Plan:
         return Plan(self.ddp_groups, self._parameters, "ddp", notes=(note,))

@@ -19,7 +19,7 @@ _NETWORK_REACHED = 0.8
 
 
 def assumed_node(topology: Topology | None) -> Profile:
-    """With no topology: eight GPUs with twelve NVLinks each."""
+    """Estimate one node's links. With no topology it has eight GPUs with twelve NVLinks each."""
     ranks, bus_bytes_per_s = 8, 12 * _NVLINK_BYTES_PER_S
     if topology is not None:
         ranks, bus_bytes_per_s = len(topology), _bus_bytes_per_s(topology)
@@ -29,7 +29,7 @@ def assumed_node(topology: Topology | None) -> Profile:
 
 
 def extended(profile: Profile, per_node: int, nodes: int, network_gbps: float) -> Profile:
-    """Only the flat route is extrapolated."""
+    """Extrapolate the flat path's link to this many nodes and GPUs."""
     ranks = per_node * nodes
     if (ranks, nodes) == (profile.ranks, profile.hosts):
         return profile
@@ -56,7 +56,7 @@ def extended(profile: Profile, per_node: int, nodes: int, network_gbps: float) -
 
 
 def _ring_share(members: int) -> float:
-    """The bytes that each sends in an allreduce, for each byte of the message."""
+    """Return the bytes that each sends in an allreduce, for each byte of the message."""
     return 2 * (members - 1) / members
 
 

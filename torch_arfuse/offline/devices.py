@@ -26,12 +26,12 @@ DEVICES = (*_SHEETS, "cpu")
 
 
 def known_device(name: str) -> str | None:
-    """The one that a name such as ``NVIDIA A100-SXM4-40GB`` stands for."""
+    """Return the device that a name such as ``NVIDIA A100-SXM4-40GB`` stands for."""
     return next((device for device in DEVICES if device in name.lower()), None)
 
 
 def roofline_of(device: str, sixteen_bit: bool, tflops: float | None) -> Roofline:
-    """``tflops`` is a sustained rate, and scales the memory bandwidth with it."""
+    """Return the device's rates. A sustained ``tflops`` scales the memory bandwidth too."""
     rates = roofline("cpu")
     if sheet := _SHEETS.get(device):
         rates = Roofline(

@@ -29,7 +29,7 @@ class Setting:
     autocast: bool = False
 
     def links(self) -> tuple[Profile, str]:
-        """And where they come from: measured, assumed or extrapolated."""
+        """Return the links, and where they come from: measured, assumed or extrapolated."""
         base = self.profile or cluster.assumed_node(self.topology)
         if self.topology is None and self.nodes is None:
             return base, "measured" if self.profile else "assumed"

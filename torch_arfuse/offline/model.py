@@ -33,7 +33,7 @@ class Model:
 
     @classmethod
     def named(cls, target: str) -> "Model":
-        """From ``package.module:function`` or ``file.py:function``."""
+        """Build the model from ``package.module:function`` or ``file.py:function``."""
         source, _, name = target.rpartition(":")
         if not source or not name:
             raise ModelError(f"expected module:function, not {target!r}")
@@ -81,7 +81,7 @@ class Model:
 
 
 class _FusedAttention(TorchFunctionMode):
-    """With dropout the CPU spells attention out, at many times the traffic of a GPU's kernel."""
+    """Removes attention's dropout, with which the CPU has many times a GPU's traffic."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = dict(kwargs or {})
@@ -93,7 +93,7 @@ class _FusedAttention(TorchFunctionMode):
 
 @contextlib.contextmanager
 def parameters_without_memory() -> Iterator[None]:
-    """Only parameters go to the meta device, so a constructor may still compute with tensors."""
+    """Put only parameters on the meta device, so a constructor can compute with tensors."""
 
     def to_meta(module: nn.Module, name: str, parameter: nn.Parameter) -> None:
         if type(parameter) is not nn.Parameter or parameter.is_meta:
@@ -109,7 +109,7 @@ def parameters_without_memory() -> Iterator[None]:
 
 @contextlib.contextmanager
 def _blamed(what: str) -> Iterator[None]:
-    """Runs the user's code. What it prints must not spoil our JSON."""
+    """Run the user's code, with its errors as ModelError and its prints out of our JSON."""
     try:
         with contextlib.redirect_stdout(sys.stderr):
             yield

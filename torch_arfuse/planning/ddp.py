@@ -8,7 +8,7 @@ _CAPS_MB = (1, 2, 5, 10, 25, 50, 100, 200, 500, 1000)
 
 
 def ddp_layout(graph: BackwardGraph, cap_mb: float | None = None) -> Layout:
-    """A bucket closes once it has reached the cap. Only the default has a small first one."""
+    """Return DDP's buckets. Each closes at the cap; only the default's first one is small."""
     buckets: list[tuple[str, ...]] = []
     open_buckets: dict[str, tuple[list[str], int]] = {}
     started: set[str] = set()
@@ -28,7 +28,7 @@ def ddp_layout(graph: BackwardGraph, cap_mb: float | None = None) -> Layout:
 
 
 def best_cap(graph: BackwardGraph, cost: CostModel) -> tuple[int, float]:
-    """The fastest plain ``bucket_cap_mb``, and its step."""
+    """Return the fastest plain ``bucket_cap_mb``, and its step."""
     steps_s = {
         cap: simulate(graph, cost.like_ddp, ddp_layout(graph, cap)).step_s for cap in _CAPS_MB
     }

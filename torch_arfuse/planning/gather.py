@@ -18,7 +18,7 @@ from .slack import with_slack
 def gather_plan(
     weights: Sequence[Gradient], needed_s: Mapping[str, float], forward_s: float, cost: CostModel
 ) -> Plan:
-    """Its predicted step runs from the first launch to the end of forward."""
+    """Plan the gathers. The predicted step runs from the first launch to the end of forward."""
     mirrored = [replace(w, ready_s=max(0.0, forward_s - needed_s[w.name])) for w in weights[::-1]]
     graph = BackwardGraph(tuple(sorted(mirrored, key=lambda weight: weight.ready_s)), forward_s)
     layout = with_slack(graph, cost, Optimal().layout(graph, cost))

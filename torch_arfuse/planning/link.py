@@ -31,7 +31,7 @@ class Link:
 
     @classmethod
     def assumed(cls, latency_s: float, bytes_per_s: float) -> "Link":
-        """For when nothing was measured: a constant up to a threshold, then size plus a bias.
+        """Make an unmeasured link: a constant up to a threshold, then size plus a bias.
 
         The proportions are MindSpore's practical cost: the threshold is worth two thirds of the
         constant, and the bias one third.
@@ -42,7 +42,7 @@ class Link:
 
     @classmethod
     def fitted(cls, sizes_bytes: Sequence[float], times_s: Sequence[float]) -> "Link":
-        """From noisy timings: a larger message is never faster, and no message is free.
+        """Fit noisy timings: a larger message is never faster, and no message is free.
 
         Each costs a share of the latency, plus a price per byte that does not rise with size. A
         planner would otherwise cut every group to the size whose timing happened to be lucky.
@@ -68,18 +68,18 @@ class Link:
         return self.times_s[-1] / self.sizes_bytes[-1]
 
     def scaled(self, factor: float) -> "Link":
-        """This link with every time multiplied by ``factor``."""
+        """Return this link with every time multiplied by ``factor``."""
         return Link(self.sizes_bytes, tuple(time_s * factor for time_s in self.times_s))
 
     def distrusted(self, rival: "Link", margin: float) -> "Link":
-        """Slower than ``rival`` wherever it is not faster by ``margin``, which noise could be."""
+        """Return this link, made slower than ``rival`` wherever it does not win by ``margin``."""
         times_s, rival_s = np.array(self.times_s), rival.time_s(self.sizes_bytes)
         unclear = times_s > rival_s * (1 - margin)
         times_s[unclear] = np.maximum(times_s, rival_s * (1 + margin))[unclear]
         return Link(self.sizes_bytes, tuple(np.maximum.accumulate(times_s).tolist()))
 
     def beats(self, rival: "Link") -> bool:
-        """Whether this link is faster than ``rival`` at any size."""
+        """Say whether this link is faster than ``rival`` at any size."""
         sizes_bytes = (*self.sizes_bytes, *rival.sizes_bytes)
         return bool(np.any(self.time_s(sizes_bytes) < rival.time_s(sizes_bytes)))
 

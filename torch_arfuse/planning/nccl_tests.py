@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from statistics import median
 
 from .link import Link
-from .stored import FormatError
 
 _COLOUR = re.compile(r"\x1b\[[\d;]{0,12}m")
 _REAL = r"\d{1,12}(?:\.\d{1,6})?(?:e[+-]\d\d)?"
@@ -32,29 +31,29 @@ class Run:
 
 
 def parse(text: str) -> Run:
-    """From the in-place columns. A size that comes several times counts with its median."""
+    """Read the in-place columns. A size that comes several times counts with its median."""
     times_s: dict[int, list[float]] = defaultdict(list)
     runs: list[dict[int, tuple[str, str]]] = [{}]
     rates = (0.0, 0.0)
     for raw in _COLOUR.sub("", text).splitlines():
         line = " ".join(raw[:1000].split())
         if (test := _TEST.search(line)) and "all_reduce" not in test[1]:
-            raise FormatError(f"it is from {test[1]}, and planning needs all_reduce_perf")
+            raise ValueError(f"it is from {test[1]}, and planning needs all_reduce_perf")
         if rank := _RANK.search(line):
             if int(rank[1]) in runs[-1]:
                 runs.append({})
             runs[-1][int(rank[1])] = rank[2], rank[3]
         elif (row := _ROW.search(line)) and int(row[1]) and float(row[4]):
             if row[2] == "none" or row[3] not in (None, "-1"):
-                raise FormatError("it is from another collective than all_reduce_perf")
+                raise ValueError("it is from another collective than all_reduce_perf")
             times_s[int(row[1])].append(float(row[4]) / 1e6)
             rates = max(rates, (float(row[5]), float(row[6])))
     if not times_s:
-        raise FormatError(
+        raise ValueError(
             "it has no complete row of nccl-tests' all_reduce_perf, and is not from `arfuse probe`"
         )
     if len({max(run, default=0) for run in runs}) > 1:
-        raise FormatError("it holds runs on different numbers of GPUs; keep one")
+        raise ValueError("it holds runs on different numbers of GPUs; keep one")
     if min(times_s) > _SMALL_BYTES:  # or a small message would cost as much as the first
         times_s[1024] = [min(_ASSUMED_LATENCY_S, *times_s[min(times_s)])]
     sizes = sorted(times_s)
@@ -68,7 +67,7 @@ def parse(text: str) -> Run:
 
 
 def _ranks_from(algorithm_rate: float, bus_rate: float) -> int:
-    """The bus bandwidth of an allreduce is 2 (n - 1) / n times its algorithm bandwidth."""
+    """Infer n ranks: an allreduce's bus rate is 2 (n - 1) / n times its algorithm rate."""
     if not 0 <= bus_rate < 2 * algorithm_rate:
-        raise FormatError('the number of GPUs is unknown: include the "Using devices" lines')
+        raise ValueError('the number of GPUs is unknown: include the "Using devices" lines')
     return round(2 / (2 - bus_rate / algorithm_rate))

@@ -3,13 +3,16 @@
 import os
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import asdict, dataclass, field, replace
 
+import msgspec
+
+from .. import stored
+from ..text_table import text_table
+from . import plan_file
 from .cost import FLAT, RAW, CostModel
 from .graph import BackwardGraph, Gradient, Layout
 from .simulator import simulate
-
-ROWS = "rows"
 
 
 class PlanError(ValueError):
@@ -18,6 +21,8 @@ class PlanError(ValueError):
 
 @dataclass(frozen=True)
 class Group:
+    """Gradients that are sent together, and their route."""
+
     params: tuple[str, ...]
     """Names as the wrapped module's ``named_parameters()`` gives them."""
     route: str = FLAT
@@ -28,7 +33,7 @@ class Group:
     encoding: str = RAW
 
     def __post_init__(self) -> None:
-        if self.route == ROWS and self.via is None:
+        if self.route == plan_file.VERSION_2_PAYLOAD and self.via is None:
             object.__setattr__(self, "via", FLAT)
 
     @property
@@ -42,7 +47,17 @@ class Group:
     @property
     def choices(self) -> list[str]:
         """Its payload, its path and its encoding, as far as they are not DDP's."""
-        return [c for c in (self.payload, self.path, self.encoding) if c not in (None, FLAT, RAW)]  # type: ignore[misc]
+        return [c for c in (self.payload, self.path, self.encoding) if c and c not in (FLAT, RAW)]
+
+    @property
+    def label(self) -> str:
+        """Its route, as tables show it."""
+        return ", ".join(self.choices) or self.route
+
+    @property
+    def ends(self) -> str:
+        """Its first and last parameter, as tables show them."""
+        return " .. ".join(dict.fromkeys((self.params[0], self.params[-1])))
 
     def without(self, name: str) -> "Group":
         """Return the group with DDP's choice in place of this payload, path or encoding."""
@@ -68,6 +83,8 @@ class Parameter:
 
 @dataclass(frozen=True)
 class Plan:
+    """The groups of a model's gradients, with what the planner predicted for them."""
+
     groups: tuple[Group, ...]
     """In the order that they are sent."""
     parameters: Mapping[str, Parameter] = field(repr=False)
@@ -96,22 +113,21 @@ class Plan:
             if len(dtypes) != 1:
                 fault = f"mixes {' and '.join(dtypes)}" if dtypes else "is empty"
                 raise PlanError(f"the plan is inconsistent: group {index} {fault}")
-            shapes = [self.parameters[name].shape for name in group.params]
-            if group.route == ROWS and (len(shapes) != 1 or len(shapes[0]) != 2 or 0 in shapes[0]):
+            if group.payload and len(group.params) > 1:
                 raise PlanError(
-                    f"the plan is inconsistent: group {index} takes the route {ROWS!r}, which is "
-                    "for one table of two dimensions"
+                    f"the plan is inconsistent: group {index} takes the route {group.route!r}, "
+                    "which is for one parameter alone"
                 )
             allowed = range(index + 1 if group.payload else 0)
             if group.dense_part_before not in (None, *allowed):
                 raise PlanError(
                     f"the plan is inconsistent: dense_part_before of group {index} must be null "
-                    f"or, on the route {ROWS!r}, a group from 0 to {index}"
+                    f"or, if its route is a payload, a group from 0 to {index}"
                 )
 
     @classmethod
     def priced(cls, layout: Layout, planner: str, graph: BackwardGraph, cost: CostModel) -> "Plan":
-        """A plan for ``layout``, with the simulator's routes and step time."""
+        """Make a plan for ``layout``, with the simulator's routes and step time."""
         timeline = simulate(graph, cost, layout)
         groups: list[Group] = []
         ahead: dict[str, int] = {}
@@ -185,8 +201,8 @@ class Plan:
         sparse = {gradient.name for gradient in gradients if gradient.sparse}
         if shared := [n for names in self.layout if len(names) > 1 for n in names if n in sparse]:
             faults.append(f"{_some(shared)} has a sparse gradient, which needs a group of its own")
-        if dense := [n for g in self.groups if g.choices for n in g.params if n in sparse]:
-            faults.append(f"{_some(dense)} has a sparse gradient, so it must go by {FLAT!r}")
+        if rerouted := [n for g in self.groups if g.choices for n in g.params if n in sparse]:
+            faults.append(f"{_some(rerouted)} has a sparse gradient, so it must go by {FLAT!r}")
         if faults:
             raise PlanError(
                 f"the plan is for another model: {'; '.join(faults)}. "
@@ -195,18 +211,23 @@ class Plan:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write versioned JSON atomically. Several ranks may save to one path at once."""
-        from .plan_file import write
-
-        write(self, path)
+        stored.write_text(path, self.to_json())
 
     @staticmethod
     def load(path: str | os.PathLike[str]) -> "Plan":
-        from .plan_file import read
+        """Read a plan that this release or an earlier one has saved."""
+        with stored.reading(path, "plan", PlanError) as text:
+            return Plan.from_json(text)
 
-        return read(path)
+    def to_json(self) -> str:
+        return plan_file.dumps(asdict(self))
+
+    @staticmethod
+    def from_json(text: str) -> "Plan":
+        return msgspec.convert(plan_file.loads(text), Plan)
 
     def summary(self) -> str:
-        """One line: what was chosen, and the predicted gain."""
+        """Say in one line what was chosen, and the predicted gain."""
         chosen = "DDP's own layout" if self.planner == "ddp" else f"planner {self.planner!r}"
         parts = [f"{chosen}, {len(self.groups)} group(s)" if self.groups else chosen]
         paths = Counter(group.path for group in self.groups if group.path != FLAT)
@@ -225,18 +246,14 @@ class Plan:
         return "; ".join((*parts, *self.notes))
 
     def __str__(self) -> str:
-        lines = [self.summary()]
-        if self.groups:
-            lines.append("group  route          MiB  params  first .. last")
+        rows = [["group", "route", "MiB", "params", "first .. last"]]
         for index, group in enumerate(self.groups):
-            ends = " .. ".join(dict.fromkeys((group.params[0], group.params[-1])))
+            ends = group.ends
             if group.dense_part_before is not None:
-                ends += f" (its dense part goes before group {group.dense_part_before})"
-            size_mb = self.size_bytes(group) / 2**20
-            lines.append(
-                f"{index:5}  {group.route:9} {size_mb:8.2f}  {len(group.params):6}  {ends}"
-            )
-        return "\n".join(lines)
+                ends += f" (its first stage goes before group {group.dense_part_before})"
+            size_mb = f"{self.size_bytes(group) / 2**20:.2f}"
+            rows.append([str(index), group.label, size_mb, str(len(group.params)), ends])
+        return f"{self.summary()}\n{text_table(rows, left=(1, 4))}".rstrip()
 
 
 def ruled_out(route: str, because: str) -> str:

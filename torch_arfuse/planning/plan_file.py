@@ -1,59 +1,56 @@
-"""Plans as versioned JSON. docs/plans.md describes the format."""
+"""The versions of the plan file, and the migrations between them. See docs/plans.md."""
 
 import json
-import os
-from dataclasses import asdict
 from typing import Any
 
-from . import stored
-from .plan import Group, Parameter, Plan, PlanError
-from .stored import NUMBER, checked, field, items, mapping
+import msgspec
+
+from ..stored import parse_versioned
+from .cost import FLAT
 
 FORMAT = "torch_arfuse.plan"
 VERSION = 3
-MAX_BYTES = 64 * 2**20
+
+VERSION_2_PAYLOAD = "rows"
+"""The one route of version 2 that was not a path. Later payloads always come with a ``via``."""
 
 
-def to_json(plan: Plan) -> dict[str, Any]:
-    return {"format": FORMAT, "version": VERSION, **asdict(plan)}
+class _OldGroup(msgspec.Struct):
+    params: list[str]
+    route: str
 
 
-def from_json(value: object) -> Plan:
-    data = stored.versioned(value, "plan", FORMAT, VERSION)
-    return Plan(
-        groups=tuple(
-            Group(
-                items(group, "params", str),
-                field(group, "route", str),
-                checked(group.get("dense_part_before"), "dense_part_before", int, type(None)),
-                checked(group.get("via"), "via", str, type(None)),
-                checked(group.get("encoding", "raw"), "encoding", str),
-            )
-            for group in items(data, "groups", dict)
-        ),
-        parameters={
-            name: Parameter(
-                items(entry, "shape", int),
-                field(entry, "dtype", str),
-                field(entry, "size_bytes", int),
-            )
-            for name, entry in mapping(data, "parameters", dict).items()
-        },
-        planner=field(data, "planner", str),
-        predicted_step_s=field(data, "predicted_step_s", *NUMBER, type(None)),
-        baselines=mapping(data, "baselines", *NUMBER),
-        traced=field(data, "traced", bool),
-        measured=field(data, "measured", bool),
-        notes=items(data, "notes", str),
+class _OldParameter(msgspec.Struct):
+    size_bytes: int
+
+
+class _OldPlan(msgspec.Struct):
+    """The part of a version 2 file that its migration reads."""
+
+    groups: list[_OldGroup]
+    parameters: dict[str, _OldParameter]
+
+
+def dumps(fields: dict[str, Any]) -> str:
+    return json.dumps({"format": FORMAT, "version": VERSION, **fields}, indent=2)
+
+
+def loads(text: str) -> dict[str, Any]:
+    """Return the fields of a plan in the newest version. A field that is absent has its default."""
+    data = parse_versioned(text, "plan", FORMAT, VERSION)
+    if data["version"] < 3:  # version 1 is version 2 with no payload
+        _add_via(data)
+    return data
+
+
+def _add_via(data: dict[str, Any]) -> None:
+    """Give each payload the path that it took in version 2: that of the largest other group."""
+    old = msgspec.convert(data, _OldPlan)
+    sizes_bytes = {name: parameter.size_bytes for name, parameter in old.parameters.items()}
+    largest = max(
+        (group for group in old.groups if group.route != VERSION_2_PAYLOAD),
+        key=lambda group: sum(sizes_bytes.get(name, 0) for name in group.params),
+        default=_OldGroup([], FLAT),
     )
-
-
-def write(plan: Plan, path: str | os.PathLike[str]) -> None:
-    stored.write_text(path, json.dumps(to_json(plan), indent=2))
-
-
-def read(path: str | os.PathLike[str]) -> Plan:
-    try:
-        return from_json(stored.parsed(stored.read_bytes(path, MAX_BYTES)))
-    except (PlanError, stored.FormatError) as error:
-        raise PlanError(f"cannot load the plan {os.fspath(path)}: {error}") from None
+    for group in data["groups"]:
+        group["via"] = largest.route if group["route"] == VERSION_2_PAYLOAD else None

@@ -35,7 +35,7 @@ class Planner(ABC):
 
 @dataclass(frozen=True)
 class Optimal(Planner):
-    """The cuts of the ready order that the simulator finds fastest."""
+    """Cuts the ready order where the simulator finds it fastest."""
 
     name = "optimal"
 
@@ -43,7 +43,7 @@ class Optimal(Planner):
         return self._search(graph, cost, WORK_LIMIT)
 
     def good_layout(self, graph: BackwardGraph, cost: CostModel) -> Layout:
-        """Nearly as good, in a fraction of the time."""
+        """Find a layout that is nearly as good, in a fraction of the time."""
         return self._search(graph, cost, WORK_LIMIT / 100 if len(graph.gradients) < 500 else 0)
 
     def _search(self, graph: BackwardGraph, cost: CostModel, work_limit: float) -> Layout:
@@ -65,7 +65,7 @@ class Optimal(Planner):
 
 @dataclass(frozen=True)
 class EqualCompute(Planner):
-    """The last group covers the ``tail`` share of backward; the others share the rest equally."""
+    """Gives the last group the ``tail`` share of backward, and the others equal shares."""
 
     name = "equal_compute"
     groups: int = 8
@@ -90,7 +90,7 @@ class EqualCompute(Planner):
 
 @dataclass(frozen=True)
 class TailBudget(Planner):
-    """From the end of backward, each group is as large as the compute after it can hide.
+    """Makes each group, from the last, as large as the compute after it can hide.
 
     Fields left at None come from the measured link. ``tail_s`` is the time allowed for the last
     group: by default the latency plus a tenth of backward.
@@ -131,7 +131,7 @@ class TailBudget(Planner):
 
 @dataclass(frozen=True)
 class BySize(Planner):
-    """Groups of at most ``size_mb`` MiB, in ready order. A larger gradient goes alone."""
+    """Makes groups of at most ``size_mb`` MiB, in ready order. A larger gradient goes alone."""
 
     name = "size"
     size_mb: float = 64
@@ -154,7 +154,7 @@ class BySize(Planner):
 
 @dataclass(frozen=True)
 class ByIndex(Planner):
-    """Groups that end at the given 0-based positions of the ready order; the rest form one more."""
+    """Ends groups at the given 0-based positions of the ready order; the rest form one more."""
 
     name = "index"
     last: Sequence[int]

@@ -3,21 +3,39 @@
 import json
 import os
 from dataclasses import asdict, dataclass, replace
-from typing import Any
 
-from . import nccl_tests, stored
+import msgspec
+
+from .. import stored
+from . import nccl_tests
 from .cost import FLAT, CostModel
 from .link import Link
-from .stored import NUMBER, field, items, mapping
 from .unmeasured import assumed_cost
 
 FORMAT = "torch_arfuse.links"
 VERSION = 1
-MAX_BYTES = 64 * 2**20
 
 
 class ProfileError(ValueError):
     """A link profile is unreadable, or for another job."""
+
+
+class _File(msgspec.Struct):
+    """The fields of a saved profile."""
+
+    ranks: int
+    hosts: int
+    device: str
+    links: dict[str, Link]
+    launch_s: float
+    pack_s_per_byte: float
+    slowdown: float
+
+    def __post_init__(self) -> None:
+        if FLAT not in self.links:
+            raise ValueError(f'"links" must hold {FLAT!r}')
+        if not 1 <= self.hosts <= self.ranks:
+            raise ValueError(f"{self.ranks} rank(s) cannot be on {self.hosts} host(s)")
 
 
 @dataclass(frozen=True)
@@ -29,36 +47,20 @@ class Profile:
     """``"cpu"``, or the name of the GPU."""
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        data = {"format": FORMAT, "version": VERSION, **asdict(self)}
-        data |= data.pop("cost")  # type: ignore[call-overload]
-        del data["wire_dtype"], data["forced"], data["encodings"], data["encoding"]
+        fields = asdict(self.cost) | vars(self)
+        data = {"format": FORMAT, "version": VERSION}
+        data |= {name: fields[name] for name in _File.__struct_fields__}
         stored.write_text(path, json.dumps(data, indent=2))
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> "Profile":
         """Read a saved profile, or the output of nccl-tests' ``all_reduce_perf``."""
-        try:
-            content = stored.read_bytes(path, MAX_BYTES)
-            text = content.decode(json.detect_encoding(content), errors="replace")
+        with stored.reading(path, "links", ProfileError) as text:
             if text.lstrip().startswith("{"):
-                return cls._from_json(stored.parsed(text))
+                data = stored.parse_versioned(text, "link profile", FORMAT, VERSION)
+                file = msgspec.convert(data, _File)
+                cost = CostModel(file.links, file.launch_s, file.pack_s_per_byte, file.slowdown)
+                return cls(cost, file.ranks, file.hosts, file.device)
             run = nccl_tests.parse(text)
             cost = replace(assumed_cost("cuda", None), links={FLAT: run.link}, forced=None)
             return cls(cost, run.ranks, run.hosts, run.device)
-        except (ValueError, OverflowError) as error:
-            raise ProfileError(f"cannot load the links {os.fspath(path)}: {error}") from None
-
-    @classmethod
-    def _from_json(cls, value: object) -> "Profile":
-        data: dict[str, Any] = stored.versioned(value, "link profile", FORMAT, VERSION)
-        links = {
-            route: Link(items(link, "sizes_bytes", *NUMBER), items(link, "times_s", *NUMBER))
-            for route, link in mapping(data, "links", dict).items()
-        }
-        if FLAT not in links:
-            raise ValueError(f'"links" must hold {FLAT!r}')
-        terms = (field(data, key, *NUMBER) for key in ("launch_s", "pack_s_per_byte", "slowdown"))
-        ranks, hosts = field(data, "ranks", int), field(data, "hosts", int)
-        if not 1 <= hosts <= ranks:
-            raise ValueError(f"{ranks} rank(s) cannot be on {hosts} host(s)")
-        return cls(CostModel(links, *terms), ranks, hosts, field(data, "device", str))

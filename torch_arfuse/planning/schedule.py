@@ -63,7 +63,7 @@ class Schedule:
 
     @classmethod
     def typical(cls, steps: Sequence["Schedule"]) -> "Schedule":
-        """The median of each time."""
+        """Return the step with the median of each time."""
         alike: dict[tuple[int, str], list[tuple[float, float, float]]] = {}
         for span in (span for step in steps for span in step.spans):
             times_s = span.ready_s, span.start_s, span.end_s

@@ -16,7 +16,7 @@ _PRIOR_SPREAD = 0.1
 def fit_slowdown(
     graph: BackwardGraph, cost: CostModel, layout: Layout, delay_s: float, error_s: float
 ) -> CostModel:
-    """``cost`` with the likeliest slow-down, given that ``layout`` delayed backward by ``delay_s``.
+    """Return ``cost`` with the slow-down that best explains ``layout``'s delay of backward.
 
     ``cost.slowdown`` is the prior. It prevails where the steps are too noisy, or overlap too
     little, to say.

@@ -3,13 +3,13 @@
 from collections.abc import Iterator
 from typing import Any
 
-from .report import Report
+from .figures import Figures
 
 _COMPUTE, _LINK = 0, 1
 
 
-def events(report: Report) -> Iterator[dict[str, Any]]:
-    """Hosts share no clock, so the ranks are aligned at the end of each step's last collective."""
+def events(report: Figures) -> Iterator[dict[str, Any]]:
+    """Yield the events. Hosts share no clock, so each step's last collective aligns the ranks."""
     if report.slowest_rank is None:
         raise RuntimeError("no step has been recorded: call fusion.record(), and train on")
     ends_s = [0.0]

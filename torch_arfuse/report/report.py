@@ -1,43 +1,25 @@
-"""The report: one frozen value, which the table, the page and the trace are all made from."""
+"""The report, and the forms in which it can be shown."""
 
 import json
 import os
-from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass, field, replace
-from statistics import median
-from typing import Any
+from dataclasses import replace
 
-from ..planning import Link, Plan
 from ..planning.choice import Problem
 from ..planning.ddp import best_cap
 from ..planning.schedule import Schedule
-from ..planning.stored import write_text
-from ..topology import Topology
-from .advice import Advice, advise
+from ..stored import write_text
+from .advice import advise
+from .figures import Figures
+from .page import render
+from .perfetto import events
+from .tables import as_text
 
-Path = str | os.PathLike[str]
 
-
-@dataclass(frozen=True)
-class Report:
-    plan: Plan
-    topology: Topology | None = None
-    remarks: tuple[str, ...] = ()
-    predicted: Schedule | None = None
-    predicted_ddp: Schedule | None = None
-    links: Mapping[str, Link] = field(default_factory=dict)
-    baselines: Mapping[str, float] = field(default_factory=dict)
-    """The predicted step of DDP's layout, of its best cap, and of any other planners."""
-    best_bucket_cap_mb: int | None = None
-    advice: tuple[Advice, ...] = ()
-    recorded: Mapping[int, Sequence[Schedule]] = field(default_factory=dict)
-    """Each rank's measured steps."""
-    recorded_ddp: Mapping[int, Sequence[Schedule]] = field(default_factory=dict)
-    """The same for DDP's layout, from the trial."""
-    trial_saved_s: float | None = None
+class Report(Figures):
+    """Shows where a step's time goes, as text, as a page or as a trace."""
 
     def priced(self, problem: Problem) -> "Report":
-        """With what the simulator says."""
+        """Return this report with the simulator's predictions and advice."""
         cap_mb, cap_s = best_cap(problem.graph, problem.cost)
         return replace(
             self,
@@ -49,96 +31,20 @@ class Report:
             advice=advise(problem, self.plan),
         )
 
-    @property
-    def compute_s_by_rank(self) -> dict[int, float]:
-        """From the start of a step to the end of backward's own work."""
-        return _compute_s(self.recorded)
-
-    @property
-    def slowest_rank(self) -> int | None:
-        return _slowest(self.recorded)
-
-    @property
-    def measured(self) -> Schedule | None:
-        """The typical step of the slowest rank, which waits for no other."""
-        return _on_slowest(self.recorded)
-
-    @property
-    def measured_ddp(self) -> Schedule | None:
-        return _on_slowest(self.recorded_ddp)
-
-    def as_dict(self) -> dict[str, Any]:
-        """Plain data, for loggers. Times are in seconds, and None where they are unknown."""
-        data: dict[str, Any] = {"planner": self.plan.planner}
-        groups: list[dict[str, Any]] = [
-            {
-                "params": list(g.params),
-                "size_bytes": self.plan.size_bytes(g),
-                "route": g.route,
-                "path": g.path,
-                "encoding": g.encoding,
-            }
-            for g in self.plan.groups
-        ]
-        for kind, schedule in (("predicted", self.predicted), ("measured", self.measured)):
-            for name in ("step_s", "exposed_s", "overlap_share"):
-                data[f"{kind}_{name}"] = getattr(schedule, name, None)
-            for group in groups:
-                group[kind] = None
-            for span in schedule.spans if schedule else ():
-                times_s = {name: getattr(span, name) for name in ("ready_s", "start_s", "end_s")}
-                groups[span.group]["_".join([kind, *span.stage.split()])] = times_s
-        return data | {
-            "predicted_step_s": self.plan.predicted_step_s,
-            "groups": groups,
-            "baselines": {**self.plan.baselines, **self.baselines},
-            "best_bucket_cap_mb": self.best_bucket_cap_mb,
-            "trial_saved_s": self.trial_saved_s,
-            "slowest_rank": self.slowest_rank,
-            "advice": list(map(asdict, self.advice)),
-            "notes": [*self.plan.notes, *self.remarks],
-        }
-
-    def save_html(self, path: Path) -> None:
-        """One self-contained page."""
-        from .page import render
-
+    def save_html(self, path: str | os.PathLike[str]) -> None:
+        """Write one self-contained page."""
         write_text(path, render(self, "page.html"))
 
-    def save_svg(self, path: Path) -> None:
-        """The page's timelines alone."""
-        from .page import render
-
+    def save_svg(self, path: str | os.PathLike[str]) -> None:
+        """Write the page's timelines alone."""
         write_text(path, render(self, "timelines.svg"))
 
-    def save_trace(self, path: Path) -> None:
-        """The recorded steps of all ranks, for ui.perfetto.dev."""
-        from .perfetto import events
-
+    def save_trace(self, path: str | os.PathLike[str]) -> None:
+        """Write the recorded steps of all ranks, for ui.perfetto.dev."""
         write_text(path, json.dumps({"traceEvents": list(events(self))}))
 
     def __str__(self) -> str:
-        from .text import as_text
-
         return as_text(self)
 
     def __repr__(self) -> str:
         return f"<Report: {self.plan.summary()}>"
-
-
-def _compute_s(recorded: Mapping[int, Sequence[Schedule]]) -> dict[int, float]:
-    return {
-        rank: median(step.outside_s + step.compute_s for step in steps)
-        for rank, steps in recorded.items()
-        if steps
-    }
-
-
-def _slowest(recorded: Mapping[int, Sequence[Schedule]]) -> int | None:
-    compute_s = _compute_s(recorded)
-    return max(compute_s, key=compute_s.__getitem__, default=None)
-
-
-def _on_slowest(recorded: Mapping[int, Sequence[Schedule]]) -> Schedule | None:
-    rank = _slowest(recorded)
-    return None if rank is None else Schedule.typical(recorded[rank])

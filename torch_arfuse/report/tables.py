@@ -3,38 +3,57 @@
 from statistics import median
 
 from ..planning.schedule import Schedule
-from .report import Report
+from ..text_table import text_table
+from .figures import Figures
 
 Rows = list[list[str]]
 """The first is the header."""
 
-_BASELINES = {"ddp": "DDP, default buckets"}
+_ENDS_SHOWN = 15
+
+
+def as_text(report: Figures) -> str:
+    """Lay out the whole report for a terminal."""
+    groups = group_rows(report)
+    if (hidden := len(groups) - 1 - 2 * _ENDS_SHOWN) > 1:
+        gap = [""] * (len(groups[0]) - 1) + [f"({hidden} more; the page and as_dict() have all)"]
+        groups[1 + _ENDS_SHOWN : -_ENDS_SHOWN] = [gap]
+    blocks = [
+        report.plan.summary(),
+        text_table(groups, left=(1, len(groups[0]) - 1)),
+        text_table(step_rows(report), left=(0,)),
+        text_table(baseline_rows(report), left=(0,)),
+        "\n".join(findings(report)),
+        "\n".join(f"Advice, predicted: {advice.text}" for advice in report.advice),
+    ]
+    return "\n\n".join(filter(None, blocks))
 
 
 def ms(time_s: float) -> str:
     return f"{time_s * 1e3:.{2 if abs(time_s) < 0.01 else 1}f}"
 
 
-def group_rows(report: Report) -> Rows:
-    data = report.as_dict()["groups"]
-    kinds = [kind for kind in ("predicted", "measured") if getattr(report, kind)]
-    header = ["group", "route", "MiB", "params", *(f"{k} ready/start/end ms" for k in kinds)]
-    rows = [[*header, "first .. last"]]
-    for index, group in enumerate(data):
-        ends = " .. ".join(dict.fromkeys((group["params"][0], group["params"][-1])))
-        known = (span for kind in kinds for span in getattr(report, kind).spans)
-        stages = {span.stage for span in known if span.group == index and span.stage}
-        own = ", ".join(report.plan.groups[index].choices) or group["route"]
-        for part, route in (*((f"_{s.replace(' ', '_')}", s) for s in stages), ("", own)):
-            spans = [group.get(kind + part) for kind in kinds]
-            if not part or any(spans):
-                times = [" / ".join(map(ms, span.values())) if span else "" for span in spans]
-                size = f"{group['size_bytes'] / 2**20:.2f}"
-                rows.append([str(index), route, size, str(len(group["params"])), *times, ends])
+def group_rows(report: Figures) -> Rows:
+    known = {"predicted": report.predicted, "measured": report.measured}
+    times = {
+        f"{kind} ready/start/end ms": {
+            (s.group, s.stage): " / ".join(map(ms, (s.ready_s, s.start_s, s.end_s)))
+            for s in schedule.spans
+        }
+        for kind, schedule in known.items()
+        if schedule
+    }
+    ahead = dict.fromkeys(key for column in times.values() for key in column if key[1])
+    rows = [["group", "route", "MiB", "params", *times, "first .. last"]]
+    for index, group in enumerate(report.plan.groups):
+        size = [f"{report.plan.size_bytes(group) / 2**20:.2f}", str(len(group.params))]
+        for stage in (*(stage for owner, stage in ahead if owner == index), ""):
+            cells = (column.get((index, stage), "") for column in times.values())
+            rows.append([str(index), stage or group.label, *size, *cells, group.ends])
     return rows
 
 
-def schedules(report: Report) -> dict[str, Schedule]:
+def schedules(report: Figures) -> dict[str, Schedule]:
     found = {
         "DDP's layout, predicted": report.predicted_ddp,
         "this plan, predicted": report.predicted,
@@ -44,7 +63,7 @@ def schedules(report: Report) -> dict[str, Schedule]:
     return {label: schedule for label, schedule in found.items() if schedule}
 
 
-def step_rows(report: Report) -> Rows:
+def step_rows(report: Figures) -> Rows:
     rows = [
         [label, ms(s.step_s), ms(s.exposed_s), f"{s.overlap_share:.0%}"]
         for label, s in schedules(report).items()
@@ -52,8 +71,11 @@ def step_rows(report: Report) -> Rows:
     return [["", "step ms", "exposed communication ms", "overlap"], *rows]
 
 
-def baseline_rows(report: Report) -> Rows:
-    labels = _BASELINES | {"best_ddp": f"DDP, best bucket_cap_mb={report.best_bucket_cap_mb}"}
+def baseline_rows(report: Figures) -> Rows:
+    labels = {
+        "ddp": "DDP, default buckets",
+        "best_ddp": f"DDP, best bucket_cap_mb={report.best_bucket_cap_mb}",
+    }
     rows = [
         [labels.get(name, f"planner {name}"), ms(step_s), f"{report.baselines['ddp'] / step_s:.3f}"]
         for name, step_s in report.baselines.items()
@@ -61,7 +83,7 @@ def baseline_rows(report: Report) -> Rows:
     return [["", "predicted step ms", "x default DDP"], *rows]
 
 
-def findings(report: Report) -> list[str]:
+def findings(report: Figures) -> list[str]:
     lines = list(report.remarks)
     if (rank := report.slowest_rank) is not None:
         compute_s = report.compute_s_by_rank

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from ..text_table import text_table
 from ..topology import MOST_GPUS_IN_TREES, Topology, Tree, trees_of
 
 
@@ -17,13 +18,13 @@ def as_data(topology: Topology) -> dict[str, Any]:
 
 
 def as_text(topology: Topology) -> str:
-    """The matrix is laid out so that ``load`` reads it back."""
+    """Show the matrix, islands and trees. ``load`` can read the matrix back."""
     data = as_data(topology)
     names = [f"GPU{a}" for a in range(len(topology))]
     rows = [["", *names, "Host", "NUMA"]]
     for name, cells, gpu in zip(names, data["matrix"], topology.gpus, strict=True):
         rows.append([name, *cells, str(gpu.host), "?" if gpu.numa is None else str(gpu.numa)])
-    lines = ["".join(f"{cell:7}" for cell in row).rstrip() for row in rows]
+    lines = [text_table(rows, left=range(len(rows[0])))]
     lines += ["", f"Islands: {' '.join(str(list(island)) for island in topology.islands)}", ""]
     if trees := _trees(topology):
         lines += ["Trees, as root(children):", *(f"  {_nested(t, t.root)}" for t in trees)]

@@ -29,7 +29,7 @@ def bf16_wire_s(problem: Problem, plan: Plan) -> float | None:
 
 
 def sharded_optimizer_s(problem: Problem, plan: Plan) -> float | None:
-    """Leaves out the shorter update. Forward is taken to mirror backward."""
+    """Predict the saving, without the shorter update. Forward is taken to mirror backward."""
     graph, cost = problem.graph, problem.cost
     weights = [gradient for gradient in graph.gradients if not gradient.sparse]
     if not weights or not graph.backward_s or any(not offer.alone for offer in problem.offers):

@@ -16,17 +16,17 @@ _GATHER_TAG = 1
 
 
 class Channel:
-    """Each method starts a collective, and returns what waits for it."""
+    """Starts all-gathers, and returns for each a function that waits for it."""
 
     def __init__(self, lease: Lease, overlap: bool) -> None:
-        """A collective."""
+        """Open a process group for the gathers if they need one. A collective."""
         self._peers = peers = lease.peers
         self._others = [(peers.rank + hop) % peers.size for hop in range(1, peers.size)]
         direct = overlap and lease.is_native and peers.device.type == "cpu"
         self._host = lease.host_group() if direct else None
 
     def close(self) -> None:
-        """Later gathers run on the model's own group."""
+        """Send later gathers on the model's own group."""
         self._host = None
 
     def all_gather(self, message: Tensor) -> Callable[[], object]:

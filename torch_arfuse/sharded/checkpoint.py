@@ -22,7 +22,7 @@ _STEPPED = "arfuse_stepped"
 
 
 class Translator:
-    """Between one parameter's live state and its stored one. ``blank`` is from a rehearsal."""
+    """Converts a parameter's state between live and stored. ``blank`` is from a rehearsal."""
 
     def __init__(self, peers: Peers) -> None:
         self._peers = peers
@@ -93,7 +93,7 @@ class Translator:
 
 
 def check_version(group: Mapping[str, Any]) -> None:
-    """A plain optimizer's state has none."""
+    """Raise if the group's format version is unknown. A plain optimizer's state has none."""
     if (version := group.get(VERSION_KEY, VERSION)) != VERSION:
         raise ValueError(
             f"the optimizer state has format version {version}, and this release reads version "
@@ -102,7 +102,7 @@ def check_version(group: Mapping[str, Any]) -> None:
 
 
 def by_number(states: Mapping[Any, State]) -> dict[Any, State]:
-    """A load puts values that are not tensors under ``"3"``, beside the tensors under ``3``."""
+    """Merge the keys ``3`` and ``"3"``: a load puts what is not a tensor under the latter."""
     merged: dict[Any, State] = {}
     for key, state in states.items():
         merged.setdefault(int(key) if str(key).isdigit() else key, {}).update(state)

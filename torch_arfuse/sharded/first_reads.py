@@ -7,8 +7,8 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
+from ..compat import weight_guard
 from ..trace import Clock, Mark
-from . import weight_guard
 
 
 class FirstReads:
@@ -41,7 +41,7 @@ class FirstReads:
         return self._clock.between_s(self._start, self.end)
 
     def read_s(self, name: str) -> float:
-        """Minus infinity for a weight that no guard saw: it may have been read at any time."""
+        """Return when the weight was first read; minus infinity if no guard saw it."""
         if name not in self._reads:
             return -math.inf
         return self._clock.between_s(self._start, self._reads[name])

@@ -14,13 +14,14 @@ from torch import Tensor, nn
 from .. import compat
 from ..comm.peers import Peers
 from ..comm.probe import probe
-from ..log import announce, one_line
+from ..compat import weight_guard
+from ..lifecycle.decider import plan_on_rank_0
+from ..log import announce
 from ..payloads import shares
-from ..planning import FLAT, BackwardGraph, BySize, Group, Layout, Parameter, Plan, plan_file
+from ..planning import FLAT, BackwardGraph, BySize, Group, Layout, Parameter, Plan
 from ..planning.gather import gather_plan
 from ..planning.unmeasured import assumed_cost
 from ..trace import Clock, describe
-from . import weight_guard
 from .channel import Channel
 from .first_reads import FirstReads
 
@@ -159,18 +160,16 @@ class Gatherer:
             size_bytes,
             None,
         )
-        message = None
-        if peers.rank == 0:
-            needed_s = {name: max(0.0, at_s) for name, at_s in read_s.items()}
-            try:
-                plan = gather_plan(self._described, needed_s, forward_s, cost)
-            except Exception as error:  # the other ranks are waiting, and any layout is correct
-                announce(logging.WARNING, f"planning the gathers failed ({one_line(error)})")
-                parameters = {weight.name: Parameter.of(weight) for weight in self._described}
-                plan = Plan(tuple(map(Group, self._layout)), parameters, BySize.name)
-            message = plan_file.to_json(plan)
-        self.plan = plan_file.from_json(peers.broadcast(message))
+        needed_s = {name: max(0.0, at_s) for name, at_s in read_s.items()}
+        choose = functools.partial(gather_plan, self._described, needed_s, forward_s, cost)
+        self.plan = plan_on_rank_0(peers, choose, self._keep_layout)
         self._layout, self._reads = self.plan.layout, None
+
+    def _keep_layout(self, error: str) -> Plan:
+        """Return a plan of the present groups, since any layout is correct."""
+        announce(logging.WARNING, f"planning the gathers failed ({error})")
+        parameters = {weight.name: Parameter.of(weight) for weight in self._described}
+        return Plan(tuple(map(Group, self._layout)), parameters, BySize.name)
 
 
 def _gather_any(channel: Channel, ranks: int, tensor: Tensor) -> Callable[[], object]:
@@ -183,7 +182,7 @@ def _gather_any(channel: Channel, ranks: int, tensor: Tensor) -> Callable[[], ob
 
 @functools.cache
 def _land_before_fork_and_exit() -> None:
-    """A child has no transport; and a rank that exits early would leave the others without."""
+    """Finish the gathers before a fork, whose child cannot, and before an early exit."""
 
     def land() -> None:
         with contextlib.suppress(RuntimeError):  # the peers are gone, as has been reported

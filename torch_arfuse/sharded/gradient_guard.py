@@ -15,8 +15,8 @@ from torch import Tensor
 
 from .. import compat
 from ..comm.peers import Peers
+from ..compat.metadata import METADATA
 from ..payloads.shares import share_of
-from .metadata import METADATA
 
 _FIX = (
     "To clip, or to learn the norm, call optimizer.clip_grad_norm_(max_norm) on every rank. Put "
@@ -116,7 +116,7 @@ def clamp_(gradient: Tensor, limit: float) -> None:
 
 
 def complete(gradients: Iterable[Tensor | None]) -> None:
-    """A collective. Make these the ordinary gradients that DDP would have left."""
+    """Make these the ordinary gradients that DDP would have left. A collective."""
     for gradient in gradients:
         if isinstance(gradient, PartlyReduced):
             peers = gradient.peers
@@ -127,7 +127,7 @@ def complete(gradients: Iterable[Tensor | None]) -> None:
 
 
 def _unscale(gradients: list[Tensor], found_inf: Tensor, inverse_scale: Tensor) -> None:
-    """GradScaler's one operation. Every rank calls it, and all must skip the same steps."""
+    """Unscale for GradScaler. Every rank calls it, and all must skip the same steps."""
     peers = next(g.peers for g in gradients if isinstance(g, PartlyReduced))
     change_alike(gradients, lambda all_: compat.check_and_unscale_(all_, found_inf, inverse_scale))
     dist.all_reduce(found_inf, dist.ReduceOp.MAX, group=peers.group)

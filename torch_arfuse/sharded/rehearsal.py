@@ -52,7 +52,7 @@ class Rehearsal:
         )
 
     def blank_state(self, settings: Settings, dtype: torch.dtype) -> dict[str, Any]:
-        """The entries of one parameter's state. Those with a value per element are empty."""
+        """Return one parameter's state entries. Those with a value per element are empty."""
         toy = torch.ones(7, dtype=dtype, device=self.device)
         state = self._run([toy], [[torch.ones_like(toy)]], settings).state[toy]
         for key, value in state.items():

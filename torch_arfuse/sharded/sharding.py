@@ -122,7 +122,7 @@ class Sharding:
         return shares.share_of(gradient, self.peers.rank, self.peers.size)
 
     def detach(self) -> None:
-        """A collective. From now on gradients are allreduced, and nothing overlaps."""
+        """Go back to allreduced gradients, with no overlap. A collective."""
         self.attached = False
         self.land_weights()
         for gatherer in self._gatherers:

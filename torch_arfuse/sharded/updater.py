@@ -9,11 +9,11 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from .. import compat
+from ..compat import weight_guard
 from ..compat.optim import without_global_step_hooks
 from ..fusion import Fusion
 from ..log import logger
 from ..payloads import shares
-from . import weight_guard
 from .divergence import differing
 from .gradient_guard import PartlyReduced
 from .rehearsal import Rehearsal

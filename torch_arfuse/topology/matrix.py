@@ -49,13 +49,13 @@ class Topology:
 
     @classmethod
     def of_matrix(cls, rows: Sequence[Sequence[str]]) -> "Topology":
-        """One host, from cells such as ``X``, ``NV2`` and ``SYS``."""
+        """Build one host from cells such as ``X``, ``NV2`` and ``SYS``."""
         links = ({b: cell for b, cell in enumerate(row) if b != a} for a, row in enumerate(rows))
         return cls(tuple(Gpu(links=cells) for cells in links))
 
     @classmethod
     def of_hosts(cls, hosts: Sequence[Sequence[int]]) -> "Topology":
-        """From the ranks on each host, with nothing known of the links inside."""
+        """Build a topology from the ranks on each host, with nothing known of the links inside."""
         ranks = sorted((rank, host) for host, ranks in enumerate(hosts) for rank in ranks)
         if [rank for rank, _ in ranks] != list(range(len(ranks))):
             raise TopologyError(f"{hosts} must name each rank from 0 up exactly once")
@@ -65,7 +65,7 @@ class Topology:
         return len(self.gpus)
 
     def link(self, a: int, b: int) -> str:
-        """The matrix's cell. ``NET`` is between hosts."""
+        """Return the matrix's cell. ``NET`` is between hosts."""
         first, second = self.gpus[a], self.gpus[b]
         if a == b:
             return "X"
@@ -95,7 +95,7 @@ class Topology:
         return joined if len(joined) > 1 else self.islands
 
     def subset(self, chosen: Sequence[int]) -> "Topology":
-        """These GPUs, numbered in this order."""
+        """Return these GPUs, numbered in this order."""
         number = {old: new for new, old in enumerate(chosen)}
         return Topology(
             tuple(
@@ -107,7 +107,7 @@ class Topology:
         )
 
     def _components(self, edges: Iterable[tuple[int, Hashable]]) -> Parts:
-        """An edge may end at a hub, which is anything but a number."""
+        """Find the connected sets. An edge may end at a hub, which is anything but a number."""
         graph = nx.empty_graph(len(self))
         graph.add_edges_from(edges)
         parts = (

@@ -27,7 +27,7 @@ class _Found:
         return self.bridges[0].get("busid", "").lower()
 
     def nvlinks(self) -> Counter[str]:
-        """By the bus id at their far end, or under ``switch``."""
+        """Count the NVLinks by the bus id at their far end, or under ``switch``."""
         counts: Counter[str] = Counter()
         for link in self.element.iter("nvlink"):
             target = link.get("target", "").lower()

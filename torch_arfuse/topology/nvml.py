@@ -23,7 +23,7 @@ _HIDDEN_SWITCH = ":ff:ff"
 
 
 def sight(host: str, uuid: str) -> Sighting:
-    """The GPU with this UUID, which CUDA gives with no prefix. If NVML fails, only its host."""
+    """Describe the GPU with this UUID, which has no prefix; if NVML fails, only its host."""
     with contextlib.suppress(pynvml.NVMLError), _session():
         for prefix in ("", "GPU-", "MIG-"):
             if handle := _ask(pynvml.nvmlDeviceGetHandleByUUID, prefix + uuid):
@@ -32,7 +32,7 @@ def sight(host: str, uuid: str) -> Sighting:
 
 
 def sight_visible() -> list[Sighting]:
-    """This machine's GPUs, as ``CUDA_VISIBLE_DEVICES`` picks and orders them."""
+    """Describe this machine's GPUs, as ``CUDA_VISIBLE_DEVICES`` picks and orders them."""
     with _session():
         handles = _handles()
         if (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
@@ -62,7 +62,7 @@ def _handles() -> list[Any]:
 
 
 def _chosen(visible: str, handles: list[Any]) -> Iterator[Any]:
-    """As in CUDA, a UUID may be shortened, and the list ends at its first bad entry."""
+    """Pick GPUs as CUDA does: a UUID may be shortened, and a bad entry ends the list."""
     uuids = [(handle and _ask(pynvml.nvmlDeviceGetUUID, handle)) or "" for handle in handles]
     for entry in map(str.strip, visible.split(",")):
         matches = [h for h, uuid in zip(handles, uuids, strict=True) if uuid.startswith(entry)]
@@ -102,7 +102,7 @@ def _sight(host: str, handle: Any) -> Sighting:
 
 
 def _far_ends(handle: Any, others: dict[str, Any]) -> Iterator[str]:
-    """For each active link: a bus id, or ``switch``."""
+    """Return the far end of each active link: a bus id, or ``switch``."""
     for link in range(pynvml.NVML_NVLINK_MAX_LINKS):
         if not _ask(pynvml.nvmlDeviceGetNvLinkState, handle, link):
             continue
@@ -136,7 +136,7 @@ def _numa(handle: Any) -> int | None:
 
 
 def _domain(handle: Any) -> str:
-    """A lone NVSwitch node also completes, but with a cluster UUID of zeros."""
+    """Name the GPU's NVLink domain. A lone NVSwitch node has a cluster UUID of zeros."""
     for query, info in (
         (pynvml.nvmlDeviceGetGpuFabricInfoV, pynvml.c_nvmlGpuFabricInfoV_t()),
         (pynvml.nvmlDeviceGetGpuFabricInfo, pynvml.c_nvmlGpuFabricInfo_t()),

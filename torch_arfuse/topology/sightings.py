@@ -34,7 +34,7 @@ def assemble(sightings: Sequence[Sighting]) -> Topology:
 
 
 def placed_on(machine: Topology, sightings: Sequence[Sighting]) -> Topology:
-    """The ranks on a topology that the user gave: of the whole job, or else of each host."""
+    """Place the ranks on the user's topology, which is of the whole job or of each host."""
     hosts = _by_host(sightings)
     if len(machine) == len(sightings) and (len(hosts) > 1 or len(machine.hosts) > 1):
         return machine

@@ -75,7 +75,7 @@ def _gpu_count(header: str, rows: list[tuple[int, str]]) -> int:
 
 
 def _cells(body: str) -> tuple[list[str], list[str]]:
-    """A row's links, and the two words after them: its CPU and NUMA affinity."""
+    """Return a row's links, and the two words after them: its CPU and NUMA affinity."""
     cells: list[str] = []
     at = 0
     while len(cells) < 4 * MOST_GPUS_IN_A_FILE and (cell := _CELLS.match(body, at)):

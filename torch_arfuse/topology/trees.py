@@ -3,15 +3,20 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+import networkx as nx
 import numpy as np
+from numpy.typing import NDArray
 
-from .bisection import Weights, bisect
 from .matrix import Topology, TopologyError
 
 MOST_GPUS_IN_TREES = 16
 
 _PENALTY = 0.7
 _TRIES_PER_DEPTH = 300
+_BISECTION_STARTS = 16
+
+Weights = NDArray[np.float64]
+"""Symmetric, and zero where there is no link."""
 
 Edge = tuple[int, int]
 """A parent and its child."""
@@ -31,7 +36,7 @@ class Tree:
 
 
 def weights_of(topology: Topology) -> Weights:
-    """1 + the NVLinks. Other links count for little, and for nothing if NVLink joins all."""
+    """Weigh each link as 1 + its NVLinks. Others weigh little, or 0 if NVLink joins all."""
     size = len(topology)
     slow = 0.0 if len(topology.islands) == 1 else 1 / max(1, size)
 
@@ -44,7 +49,7 @@ def weights_of(topology: Topology) -> Weights:
 
 
 def trees_of(topology: Topology) -> list[Tree]:
-    """Each tree makes its links less attractive to the later ones."""
+    """Build one tree for each root. Each makes its links less attractive to the later ones."""
     if len(topology) > MOST_GPUS_IN_TREES:
         raise TopologyError(f"trees are for up to {MOST_GPUS_IN_TREES} GPUs, not {len(topology)}")
     weights, trees = weights_of(topology), []
@@ -57,8 +62,20 @@ def trees_of(topology: Topology) -> list[Tree]:
     return trees
 
 
+def bisect(weights: Weights, nodes: Sequence[int]) -> list[list[int]]:
+    """Split ``nodes`` into two halves with a light cut between them, the smaller half first.
+
+    Kernighan-Lin ends in a local optimum, so it runs from several seeded starts.
+    """
+    graph = nx.from_numpy_array(weights[np.ix_(nodes, nodes)])
+    starts = range(_BISECTION_STARTS if len(nodes) > 2 else 1)
+    splits = (nx.community.kernighan_lin_bisection(graph, seed=seed) for seed in starts)
+    halves = min(splits, key=lambda split: round(nx.cut_size(graph, *split, weight="weight"), 9))
+    return sorted(([nodes[i] for i in sorted(half)] for half in halves), key=len)
+
+
 def _by_bisection(weights: Weights, cluster: Sequence[int], root: int) -> list[Edge] | None:
-    """The root adopts its best-linked node in the other half, as the root of that half."""
+    """Build a tree by halving: the root's best-linked node in the other half is its root."""
     if len(cluster) == 1:
         return []
     own, other = sorted(bisect(weights, cluster), key=lambda half: root not in half)
@@ -70,7 +87,7 @@ def _by_bisection(weights: Weights, cluster: Sequence[int], root: int) -> list[E
 
 
 def _by_backtracking(weights: Weights, root: int) -> list[Edge]:
-    """In each round, each node of the tree adopts at most one more. Fewest rounds first.
+    """Search for a tree of few rounds, in each of which a node adopts at most one more.
 
     Proving that a number of rounds is too few can take very long, so each gets a fixed number of
     tries. With a round for every node, the first try succeeds.

@@ -30,7 +30,7 @@ MAX_OPERATORS = 200_000
 
 
 def trace(module: nn.Module, /, *args: Any, **kwargs: Any) -> BackwardGraph:
-    """The graph of ``module(*args, **kwargs)``. Raises if the module cannot be traced."""
+    """Return the graph of ``module(*args, **kwargs)``. Raises if the module cannot be traced."""
     trainable = [describe(n, p) for n, p in module.named_parameters() if p.requires_grad]
     return trace_on_fakes(module, args, kwargs, trainable)
 
@@ -71,7 +71,7 @@ def trace_on_fakes(
 
 
 def _meta_on_cpu(module: nn.Module, mode: compat.FakeTensorMode) -> dict[int, Any]:
-    """A deepcopy memo, so that a model built with no memory meets its inputs on one device."""
+    """Make a deepcopy memo that puts a model built with no memory on its inputs' device."""
     memo: dict[int, Any] = {}
     with mode:
         for real in (*module.parameters(), *module.buffers()):
@@ -83,7 +83,7 @@ def _meta_on_cpu(module: nn.Module, mode: compat.FakeTensorMode) -> dict[int, An
 
 
 def _without_user_hooks(module: nn.Module) -> dict[int, Any]:
-    """A deepcopy memo that leaves out module hooks, which would hand fakes to the user's code.
+    """Make a deepcopy memo without module hooks, which would hand fakes to the user's code.
 
     torch's own stay: weight_norm and pruning compute the weight in one.
     """

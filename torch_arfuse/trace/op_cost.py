@@ -36,7 +36,7 @@ class Roofline:
 
 
 def roofline(device_type: str) -> Roofline:
-    """Fixed figures, so that estimates repeat: a data-centre GPU, or one CPU core."""
+    """Return fixed rates, so that estimates repeat: a data-centre GPU, or one CPU core."""
     return Roofline(150e12, 1.5e12, 5e-6) if device_type == "cuda" else Roofline(80e9, 15e9, 10e-6)
 
 

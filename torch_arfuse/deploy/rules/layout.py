@@ -55,7 +55,7 @@ def transpose(call: Call, input: Part, dim0: int, dim1: int) -> Any:
     ),
 )
 def reshape(call: Call, input: Any, *args: Any, **kwargs: Any) -> Any:
-    """The cut survives if its axis does, with as many elements before it."""
+    """Reshape a share. The cut survives if its axis does, with as many elements before it."""
     if not isinstance(input, Part) or call.result.dtype != input.local.dtype:
         return NotImplemented
     shape, before = list(call.result.shape), math.prod(input.shape[: input.axis])
@@ -124,7 +124,7 @@ def attention(
 
 
 def _batched(call: Call) -> Any:
-    """For operators on the last two axes, which broadcast over the first."""
+    """Run an operator on the last two axes that broadcasts over the first."""
     ndim = call.result.ndim
     if ndim < 3 or any(part.axis or part.ndim != ndim for part in call.parts):
         return NotImplemented

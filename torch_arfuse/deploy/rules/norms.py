@@ -84,7 +84,7 @@ def _normalise(
     bias: Tensor | None,
     eps: float,
 ) -> Any:
-    """Seen in ``shape``, each ``group`` of neighbouring channels shares its statistics."""
+    """Normalise ``input`` seen in ``shape``, with statistics for each ``group`` of channels."""
     local, channels = input.local, shape[1]
     exact = torch.promote_types(local.dtype, torch.float32)
     weight = local.new_ones(channels, dtype=exact) if weight is None else weight.to(exact)
@@ -98,7 +98,7 @@ def _normalise(
 
 
 class _Normalise(torch.autograd.Function):
-    """On torch's batch-norm kernels, and like them keeping only the input."""
+    """Normalises on torch's batch-norm kernels, and like them keeps only the input."""
 
     @staticmethod
     def forward(

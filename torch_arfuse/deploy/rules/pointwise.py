@@ -52,7 +52,7 @@ def prelu(call: Call, input: Part, weight: Any) -> Any:
 def dropout(
     call: Call, input: Part, p: float = 0.5, training: bool = True, inplace: bool = False
 ) -> Any:
-    """Every rank draws the whole mask from one seed, so it is the mask of one process."""
+    """Drop out with the mask of one process: every rank draws all of it from one seed."""
     if not training or p == 0:
         return input
     shape = list(input.shape)

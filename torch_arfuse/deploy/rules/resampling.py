@@ -77,7 +77,7 @@ def _row_weights(
     dtype: torch.dtype,
     device: torch.device,
 ) -> Tensor:
-    """How much each source row adds to each target row: the operator's answer to unit rows."""
+    """Find how much each source row adds to each target row, by resampling unit rows."""
     exact = torch.promote_types(dtype, torch.float32)
     with torch.inference_mode(False), torch.autocast(device.type, enabled=False):
         columns = []

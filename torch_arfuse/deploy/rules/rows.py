@@ -19,7 +19,7 @@ def pair(value: Any) -> tuple[Any, Any]:
 
 
 def by_rows(call: Call, input: Value) -> bool:
-    """Whether this is a batch of images, whose rows and whose result's go round all ranks."""
+    """Say whether this is a batch of images, with input and result rows for every rank."""
     return (
         call.cut == "height"
         and isinstance(call.result, Tensor)
@@ -36,7 +36,7 @@ def on_rows(
     operator: Callable[[Tensor], Tensor],
     fill: float = 0.0,
 ) -> Tensor:
-    """``operator`` of the input rows that this rank's output rows need, wherever they are."""
+    """Apply ``operator`` to the input rows that this rank's output rows need, wherever they are."""
     wanted = [needs(*rows) for rows in shares(call.result.shape[HEIGHT], call.comm.ranks)]
     if isinstance(input, Tensor):
         (low, high), size = wanted[call.comm.rank], input.shape[HEIGHT]
@@ -60,7 +60,7 @@ def on_rows(
 
 
 def as_result(call: Call, local: Tensor, first: int | None = None) -> Part:
-    """``first`` is the number of ``local``'s first row, if it has rows beyond this rank's."""
+    """Make ``local`` this rank's share. If it has more rows, ``first`` numbers its first."""
     start, end = call.comm.share(call.result.shape[HEIGHT])
     if first is not None and local.shape[HEIGHT] != end - start:
         local = local.narrow(HEIGHT, start - first, end - start).clone()

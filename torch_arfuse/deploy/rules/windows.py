@@ -56,7 +56,7 @@ def conv2d(
 
 
 class _AddEdges(torch.autograd.Function):
-    """Adding to a slice would copy the whole gradient in backward."""
+    """Adds the halos' part in place. Adding to a slice would copy the gradient in backward."""
 
     @staticmethod
     def forward(ctx: Any, rows: Tensor, top: Tensor, bottom: Tensor) -> Tensor:
@@ -92,7 +92,7 @@ def conv_transpose2d(
     reach = pair(dilation)[0] * (weight.shape[2] - 1)
 
     def needs(start: int, end: int) -> Range:
-        """The rows that add to these, and enough for the result to span them."""
+        """Return the rows that add to these, and enough for the result to span them."""
         first, last = start + cropped, end - 1 + cropped
         low = min(math.ceil((first - reach) / step), first // step)
         return low, max(last // step, math.ceil((last - reach) / step)) + 1

@@ -14,8 +14,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .. import compat
 from .metadata import METADATA
+from .tensors import MODULE_PARAMETERS, leaves, storage_users, without_subclass_hooks
+from .tracing import not_compiled
 
 _guards: dict[int, tuple[Callable[[], None], Sequence[nn.Module]]] = {}
 _lock = threading.RLock()
@@ -29,18 +30,18 @@ def can_guard(weight: Tensor, owners: Sequence[nn.Module]) -> bool:
 
 
 def has_alias(weight: Tensor) -> bool:
-    """Whether another tensor, an array or a process shares its memory, out of a guard's sight."""
+    """Say whether a tensor, an array or a process shares its memory, unseen by a guard."""
     shared = weight.is_cpu and weight.is_shared()
-    return shared or compat.storage_users(weight) != _USERS_OF_A_LONE_TENSOR
+    return shared or storage_users(weight) != _USERS_OF_A_LONE_TENSOR
 
 
 def guard(weight: Tensor, owners: Sequence[nn.Module], before_read: Callable[[], None]) -> None:
-    """``before_read`` must lift the guard."""
+    """Call ``before_read`` when the weight is next read. It must lift the guard."""
     _guards[id(weight)] = before_read, owners
     weight.__class__ = _AwaitedParameter
     for owner in owners:
-        if not isinstance(table := vars(owner)[compat.MODULE_PARAMETERS], _AwaitedTable):
-            vars(owner)[compat.MODULE_PARAMETERS] = _AwaitedTable(table)
+        if not isinstance(table := vars(owner)[MODULE_PARAMETERS], _AwaitedTable):
+            vars(owner)[MODULE_PARAMETERS] = _AwaitedTable(table)
 
 
 def lift(weight: Tensor) -> None:
@@ -48,14 +49,14 @@ def lift(weight: Tensor) -> None:
         return
     weight.__class__ = nn.Parameter
     for owner in guarded[1]:
-        table = vars(owner)[compat.MODULE_PARAMETERS]
+        table = vars(owner)[MODULE_PARAMETERS]
         if isinstance(table, _AwaitedTable) and _guards.keys().isdisjoint(
             map(id, table.real.values())
         ):
-            vars(owner)[compat.MODULE_PARAMETERS] = table.real
+            vars(owner)[MODULE_PARAMETERS] = table.real
 
 
-@compat.not_compiled
+@not_compiled
 def wait_for(weight: object) -> None:
     with _lock:
         if guarded := _guards.get(id(weight)):
@@ -70,7 +71,7 @@ def wait_for_all() -> None:
 
 @contextlib.contextmanager
 def weights_unread() -> Iterator[None]:
-    """For code that goes through the parameters only to reach their gradients."""
+    """Let code go through the parameters without waiting, if it only needs their gradients."""
     _this_thread.unread = True
     try:
         yield
@@ -80,14 +81,14 @@ def weights_unread() -> Iterator[None]:
 
 class _AwaitedParameter(nn.Parameter):
     @classmethod
-    @compat.not_compiled
+    @not_compiled
     def __torch_function__(  # type: ignore[override]
         cls, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         if func in METADATA:
-            with compat.without_subclass_hooks():
+            with without_subclass_hooks():
                 return func(*args, **(kwargs or {}))
-        weights = [leaf for leaf in compat.leaves((args, kwargs)) if isinstance(leaf, cls)]
+        weights = [leaf for leaf in leaves((args, kwargs)) if isinstance(leaf, cls)]
         for weight in weights:
             wait_for(weight)
         if not weights:  # it is in a container that we do not know
@@ -137,4 +138,4 @@ class _AwaitedTable(MutableMapping[str, Any]):
         return dict(self.items())
 
 
-_USERS_OF_A_LONE_TENSOR = compat.storage_users(torch.zeros(1, device="cpu"))
+_USERS_OF_A_LONE_TENSOR = storage_users(torch.zeros(1, device="cpu"))

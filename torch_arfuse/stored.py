@@ -1,0 +1,64 @@
+"""Reading and writing the user's files: plans, link profiles, topologies and reports."""
+
+import contextlib
+import json
+import os
+import uuid
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+
+class _Header(msgspec.Struct):
+    version: int
+
+
+def write_text(path: str | os.PathLike[str], text: str) -> None:
+    """Write the file atomically, and make its folder if need be."""
+    target = Path(path).resolve()
+    if target.exists() and not target.is_file():  # such as /dev/stdout, which must not be replaced
+        target.write_text(text, "utf-8")
+        return
+    target.parent.mkdir(parents=True, exist_ok=True)
+    scratch = target.with_name(f".{uuid.uuid4().hex}.tmp")
+    try:
+        with scratch.open("x", encoding="utf-8") as file:
+            print(text, file=file, flush=True)
+            os.fsync(file.fileno())
+        scratch.replace(target)
+    finally:
+        scratch.unlink(missing_ok=True)
+
+
+@contextlib.contextmanager
+def reading(
+    path: str | os.PathLike[str], kind: str, error_type: type[Exception], limit_mb: int = 64
+) -> Iterator[str]:
+    """Yield the file's text. If reading or parsing it fails, raise an error that names the file."""
+    try:
+        with open(path, "rb") as file:
+            content = file.read(limit_mb * 2**20 + 1)
+        if len(content) > limit_mb * 2**20:
+            raise ValueError(f"it is larger than the limit of {limit_mb} MiB")
+        yield content.decode(json.detect_encoding(content), errors="replace")
+    except (OSError, ValueError, OverflowError, msgspec.ValidationError) as error:
+        cause = getattr(error, "strerror", None) or error
+        raise error_type(f"cannot load the {kind} {os.fspath(path)}: {cause}") from None
+
+
+def parse_versioned(text: str, kind: str, format_name: str, newest: int) -> dict[str, Any]:
+    """Parse JSON, and check that it has this format in a version that we can read."""
+    try:
+        data = json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise ValueError(f"it is not valid JSON ({error})") from None
+    if not isinstance(data, dict) or data.get("format") != format_name:
+        raise ValueError(f'it is not a {kind}: it lacks "format": "{format_name}"')
+    if not 1 <= (version := msgspec.convert(data, _Header).version) <= newest:
+        raise ValueError(
+            f"it has format version {version}, and this release reads up to version {newest}; "
+            "upgrade torch_arfuse"
+        )
+    return data
