@@ -118,7 +118,7 @@ def convolution_options(node: Any) -> tuple[tuple[int, ...], bool]:
 
 
 def hook_counter(handle: RemovableHandle) -> Callable[[], int]:
-    """Counts the Python hooks of the same kind on the same node."""
+    """Return a function that counts the Python hooks of the same kind on the same node."""
     hooks = handle.hooks_dict_ref
     return lambda: len(hooks() or ())
 

@@ -77,7 +77,7 @@ def anything_was_compiled() -> bool:
 
 
 def label(name: str) -> contextlib.AbstractContextManager[Any]:
-    """Names our work in torch.profiler, and costs next to nothing when that is off."""
+    """Name our work in torch.profiler, at next to no cost when that is off."""
     if torch.autograd._profiler_enabled():
         return torch.profiler.record_function(f"arfuse::{name}")
     return contextlib.nullcontext()

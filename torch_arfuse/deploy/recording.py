@@ -14,8 +14,10 @@ OUTPUT = "the output"
 
 
 class Recording:
-    """A node's ``meta`` has the ``spec`` of its tensor; a call's also its ``operator``,
-    its ``outcome`` if rules may take it, and its ``time_s`` in one process.
+    """Builds the graph of one call.
+
+    A node's ``meta`` has the ``spec`` of its tensor; a call's also its ``operator``, its
+    ``outcome`` if rules may take it, and its ``time_s`` in one process.
     """
 
     def __init__(self, shapes: Shapes) -> None:

@@ -31,12 +31,12 @@ class Setting:
     def links(self) -> tuple[Profile, str]:
         """Return the links, and where they come from: measured, assumed or extrapolated."""
         base = self.profile or cluster.assumed_node(self.topology)
-        if self.topology is None and self.nodes is None:
-            return base, "measured" if self.profile else "assumed"
-        whole = self.topology or range(base.ranks)
         hosts = len(self.topology.hosts) if self.topology else base.hosts
-        nodes = self.nodes or max(hosts, base.hosts)
-        profile = cluster.extended(base, len(whole) // hosts, nodes, self.network_gbps)
+        profile = base
+        if self.topology is not None or self.nodes is not None:
+            per_node = len(self.topology or range(base.ranks)) // hosts
+            nodes = self.nodes or max(hosts, base.hosts)
+            profile = cluster.extended(base, per_node, nodes, self.network_gbps)
         if profile is base:
             return base, "measured" if self.profile else "assumed"
         source = f"{base.ranks} measured" if self.profile else "assumed figures"

@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 from ..compat import find_tensors
+from ..log import one_line
 from ..planning import BackwardGraph, Gradient
 from .op_cost import Roofline, roofline
 from .order import in_order, with_unused
@@ -42,7 +43,7 @@ class Tracer:
             gradients = {id(by_name[g.name]): g for g in self._gradients}
             self._walk = Walk(find_tensors(output), gradients, self._rates)
         except Exception as error:
-            self._untraced_because = f"{type(error).__name__}: {error}".splitlines()[0]
+            self._untraced_because = one_line(error)
 
     def graph(self, order: Sequence[str]) -> BackwardGraph:
         """Return the graph. ``order`` names the gradients as the backward has produced them."""

@@ -9,7 +9,7 @@ from torch.nn import functional
 
 from ... import compat
 from ..comm import Comm
-from ..part import Part, shares
+from ..part import Part
 from ..registry import Call, rule
 
 
@@ -92,7 +92,7 @@ def _normalise(
     comm.note("statistics allreduce", 2 * channels * exact.itemsize)
     if comm.dry:
         return local.clone(), bias.detach(), bias.detach()
-    start, end = shares(input.size, comm.ranks)[comm.rank]
+    start, end = comm.share(input.size)
     share = (end - start) / input.size
     return _Normalise.apply(comm, local, weight, bias, shape, group, share, eps)
 
