@@ -24,12 +24,12 @@ MODULE_HOOK_TABLES = (
 
 
 def find_tensors(output: object) -> list[Tensor]:
-    """The tensors that DDP sees in a model's output."""
+    """Return the tensors that DDP sees in a model's output."""
     return list(_find_tensors(output))
 
 
 def fake_tensor_mode() -> FakeTensorMode:
-    """A mode that runs no real kernel, and raises if an extension asks for a tensor's address."""
+    """Make a mode that runs no real kernel, and raises if an extension asks for an address."""
     from torch._functorch import config
 
     with config.patch(fake_tensor_allow_unsafe_data_ptr_access=False):
@@ -77,7 +77,7 @@ def anything_was_compiled() -> bool:
 
 
 def label(name: str) -> contextlib.AbstractContextManager[Any]:
-    """Names our work in torch.profiler, and costs next to nothing when that is off."""
+    """Name our work in torch.profiler, at next to no cost when that is off."""
     if torch.autograd._profiler_enabled():
         return torch.profiler.record_function(f"arfuse::{name}")
     return contextlib.nullcontext()

@@ -9,7 +9,7 @@ from torch.nn import functional
 
 from ... import compat
 from ..comm import Comm
-from ..part import Part, shares
+from ..part import Part
 from ..registry import Call, rule
 
 
@@ -84,7 +84,7 @@ def _normalise(
     bias: Tensor | None,
     eps: float,
 ) -> Any:
-    """Seen in ``shape``, each ``group`` of neighbouring channels shares its statistics."""
+    """Normalise ``input`` seen in ``shape``, with statistics for each ``group`` of channels."""
     local, channels = input.local, shape[1]
     exact = torch.promote_types(local.dtype, torch.float32)
     weight = local.new_ones(channels, dtype=exact) if weight is None else weight.to(exact)
@@ -92,13 +92,13 @@ def _normalise(
     comm.note("statistics allreduce", 2 * channels * exact.itemsize)
     if comm.dry:
         return local.clone(), bias.detach(), bias.detach()
-    start, end = shares(input.size, comm.ranks)[comm.rank]
+    start, end = comm.share(input.size)
     share = (end - start) / input.size
     return _Normalise.apply(comm, local, weight, bias, shape, group, share, eps)
 
 
 class _Normalise(torch.autograd.Function):
-    """On torch's batch-norm kernels, and like them keeping only the input."""
+    """Normalises on torch's batch-norm kernels, and like them keeps only the input."""
 
     @staticmethod
     def forward(
