@@ -34,10 +34,11 @@ def job(rank, store, route, phase, how, results):
         if rank == 1:
             os.kill(os.getpid(), how)
 
-    time_burst = probe._time_burst
+    time_burst, launches = probe._time_burst, set()
 
     def burst(peers, probed, messages):
-        if phase == "probe" and (route in ("flat", "rows", "sharded") or "Flat" not in str(probed)):
+        launches.add(probed)  # the flat path is probed first
+        if phase == "probe" and (route in ("flat", "rows", "sharded") or len(launches) > 1):
             fail()
         return time_burst(peers, probed, messages)
 

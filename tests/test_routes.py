@@ -102,7 +102,7 @@ def test_with_rows_a_narrow_wire_sparse_gradients_and_sharding(name):
     for wire_dtype in (None, torch.bfloat16):
         module = Language(tied=True)
         plan = rows_plan(module, tied=True)
-        groups = tuple(replace(g, route=name) if g.route == "flat" else g for g in plan.groups)
+        groups = tuple(replace(g, **{"via" if g.payload else "route": name}) for g in plan.groups)
         saved = arfuse.Config(
             plan=replace(plan, groups=groups), topology=islands(), wire_dtype=wire_dtype
         )

@@ -2,14 +2,13 @@
 
 import ctypes
 import functools
+import sys
 from collections.abc import Callable
 from ctypes import c_char_p, c_double, c_int, c_int64, c_void_p
 from dataclasses import dataclass
 from pathlib import Path
 
 import torch
-
-import torch_arfuse
 
 TYPE_CODES = {torch.float32: 0, torch.float64: 1, torch.float16: 2, torch.bfloat16: 3}
 
@@ -74,7 +73,7 @@ def _kernels_for(device: torch.device) -> dict[str, Kernel] | str:
 
 def _load(kind: str) -> ctypes.CDLL:
     # An editable install spreads the package over two folders.
-    for folder in torch_arfuse.__path__:
+    for folder in sys.modules["torch_arfuse"].__path__:
         path = Path(folder, f"libarfuse_{kind}.so")
         if path.exists():
             return ctypes.CDLL(str(path))

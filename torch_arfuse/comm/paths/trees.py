@@ -5,7 +5,7 @@ batch, in which every chunk under way moves one level on.
 """
 
 from collections import defaultdict
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 
 from torch import Tensor
 
@@ -46,7 +46,10 @@ class Trees(Path):
     def __init__(self, topology: Topology, lease: Lease) -> None:
         assert lease.everyone is not None, "no path but flat is opened without it"
         self._everyone = lease.everyone
-        self._moves = [_moves(tree, lease.peers.rank) for tree in trees_of(topology)]
+        # Rank 0's, because another version of networkx may find other trees.
+        found = lease.peers.broadcast(list(map(astuple, trees_of(topology))))
+        trees = [Tree(root, tuple(map(tuple, edges))) for root, edges in found]
+        self._moves = [_moves(tree, lease.peers.rank) for tree in trees]
 
     def sum(self, values: Tensor, tag: int, messages: Messages) -> Hops:
         wire = Wire(self._everyone, tag, messages)

@@ -49,7 +49,7 @@ class Tables(PayloadKind):
 
     @staticmethod
     def obstacle(parameters: Sequence[Tensor]) -> str:
-        return "" if _is_table(parameters[0]) else "it is not real and contiguous"
+        return "" if _is_table(parameters[0]) else "it is not a real, contiguous matrix"
 
     def reset(self) -> None:
         self.finders: dict[str, Finder] = {}
