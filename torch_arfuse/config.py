@@ -8,7 +8,7 @@ import torch
 
 from .comm import PATHS
 from .payloads import PAYLOADS
-from .planning import PLANNERS, Plan, Planner
+from .planning import PLANNERS, RAW, Plan, Planner
 from .topology import Topology, TopologyError, load
 from .trace import dtype_name
 
@@ -41,6 +41,8 @@ class Config:
     """In place of discovery: a file that ``arfuse topo`` reads, or the ranks of each island."""
     links: str | os.PathLike[str] | None = None
     """In place of the probe: a profile from ``arfuse probe``, or nccl-tests' output."""
+    packing: bool | None = None
+    """Send gradients in fewer bytes, with no loss. None lets the planner choose for each group."""
     bucket_views: bool = False
     """As DDP's ``gradient_as_bucket_view=True``, for a DDP that a trainer has built."""
 
@@ -61,6 +63,7 @@ class Config:
         routes = ("auto", *PATHS, *PAYLOADS)
         self._require("route", self.route in routes, f"one of {', '.join(map(repr, routes))}")
         self._require("links", isinstance(self.links, str | os.PathLike | None), "a path")
+        self._require("packing", isinstance(self.packing, bool | None), "True, False or None")
         self._require("bucket_views", isinstance(self.bucket_views, bool), "True or False")
         if not isinstance(self.topology, str | os.PathLike | Topology | None):
             rule = "a path, a Topology, or the ranks of each island such as [[0, 1], [2, 3]]"
@@ -78,6 +81,15 @@ class Config:
     @property
     def planner_object(self) -> Planner:
         return PLANNERS[self.planner] if isinstance(self.planner, str) else self.planner
+
+    @property
+    def forced_encoding(self) -> str:
+        """The encoding of every group that can take it. With the raw one, the planner chooses."""
+        return "packed" if self.packing else RAW
+
+    @property
+    def forbidden_encodings(self) -> set[str]:
+        return {"packed"} if self.packing is False else set()
 
     @property
     def wire_dtype_name(self) -> str | None:

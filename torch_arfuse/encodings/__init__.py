@@ -2,9 +2,10 @@
 
 from .cast import Cast
 from .encoding import Code, Encoding
+from .packed import Packed
 from .raw import Raw
 
-ENCODINGS: dict[str, Encoding] = {"raw": Raw()}
+ENCODINGS: dict[str, Encoding] = {"raw": Raw(), "packed": Packed()}
 """Those that a plan can name. ``Cast`` is put around any of them, if the user asks for it."""
 
 __all__ = ["ENCODINGS", "Cast", "Code", "Encoding"]

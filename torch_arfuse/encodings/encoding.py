@@ -25,6 +25,10 @@ class Encoding:
         """Say why the encoding cannot run on this device, or return nothing."""
         return ""
 
+    def version(self, device: torch.device) -> int:
+        """Return the version of its messages. Ranks whose versions differ do without it."""
+        return 1
+
 
 class Code(Encoding, ABC):
     """An encoding that rewrites each message. Every hop then decodes, sums and encodes again.

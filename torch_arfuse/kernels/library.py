@@ -4,9 +4,10 @@ import ctypes
 import functools
 import sys
 from collections.abc import Callable
-from ctypes import c_char_p, c_double, c_int, c_int64, c_void_p
+from ctypes import c_bool, c_char_p, c_double, c_int, c_int64, c_void_p
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -19,9 +20,16 @@ SIGNATURES = {
     "move_rows": (*_SCALE_CAST, c_void_p, c_int64, c_int),  # row numbers, width, kind of move
     "changed_rows": (c_void_p, c_void_p, c_void_p, c_int64, c_int64),
 }
+_VALUES, _MESSAGE = (c_void_p, c_int, c_int64), (c_void_p, c_int64)  # with their type and lengths
+_CUDA_PACKING = {
+    "packed_sizes": (c_void_p, *_VALUES),
+    "pack": (*_MESSAGE, *_VALUES, c_void_p),
+    "stated_sizes": (c_void_p, *_MESSAGE, c_int, c_int64),
+    "unpack": (*_VALUES, *_MESSAGE, c_void_p, c_bool, c_void_p),
+}
 _VECTOR_LEVELS = {"AVX2": 1, "AVX512": 2}
 
-Kernel = Callable[..., None]
+Kernel = Callable[..., Any]
 
 
 @dataclass(frozen=True)
@@ -43,6 +51,13 @@ def backend(device: torch.device | str = "cpu") -> Backend:
     return Backend("torch", kernels) if isinstance(kernels, str) else Backend("extension")
 
 
+def kernels_on(device: torch.device) -> dict[str, Kernel]:
+    """Return the compiled kernels, for work that no torch operation can stand in for."""
+    if isinstance(kernels := _kernels_for(device), str):
+        raise RuntimeError(kernels)
+    return kernels
+
+
 def kernel_for(name: str, first: torch.Tensor, second: torch.Tensor) -> Kernel | None:
     """The compiled kernel, if there is one that takes these tensors."""
     kernels = _kernels_for(first.device)
@@ -61,11 +76,20 @@ def _kernels_for(device: torch.device) -> dict[str, Kernel] | str:
     try:
         if device.type == "cpu":
             library = _load("cpu")
-            return {name: _cpu_kernel(library, name) for name in SIGNATURES}
+            return {
+                **{name: _cpu_kernel(library, name) for name in SIGNATURES},
+                "pack": _one_core_kernel(library.arfuse_pack, (*_MESSAGE, *_VALUES), c_int64),
+                "unpack": _one_core_kernel(
+                    library.arfuse_unpack, (*_VALUES, *_MESSAGE, c_bool), c_bool
+                ),
+                "packing_version": library.arfuse_packing_version,
+            }
         if device.type == "cuda":
             library = _load("cuda")
             _check_device(library, device.index)
-            return {name: _cuda_kernel(library, name, device.index) for name in SIGNATURES}
+            names = SIGNATURES | _CUDA_PACKING
+            kernels = {name: _cuda_kernel(library, name, device.index) for name in names}
+            return kernels | {"packing_version": library.arfuse_packing_version}
     except (OSError, AttributeError) as error:  # the latter from a library of an older build
         return str(error)
     return f"there are no kernels for {device.type} devices"
@@ -85,8 +109,18 @@ def _load(kind: str) -> ctypes.CDLL:
 def _cpu_kernel(library: ctypes.CDLL, name: str) -> Kernel:
     function = getattr(library, f"arfuse_{name}")
     function.argtypes, function.restype = (*SIGNATURES[name], c_int, c_int), None
-    level = _VECTOR_LEVELS.get(torch.backends.cpu.get_cpu_capability(), 0)
+    level = _vector_level()
     return lambda *arguments: function(*arguments, torch.get_num_threads(), level)
+
+
+def _one_core_kernel(function: Any, signature: tuple[Any, ...], result: Any) -> Kernel:
+    function.argtypes, function.restype = (*signature, c_int), result
+    level = _vector_level()
+    return lambda *arguments: function(*arguments, level)
+
+
+def _vector_level() -> int:
+    return _VECTOR_LEVELS.get(torch.backends.cpu.get_cpu_capability(), 0)
 
 
 def _check_device(library: ctypes.CDLL, index: int) -> None:
@@ -99,7 +133,10 @@ def _check_device(library: ctypes.CDLL, index: int) -> None:
 
 def _cuda_kernel(library: ctypes.CDLL, name: str, index: int) -> Kernel:
     function = getattr(library, f"arfuse_{name}")
-    function.argtypes, function.restype = (*SIGNATURES[name], c_int, c_void_p), c_char_p
+    function.argtypes, function.restype = (
+        (*(SIGNATURES | _CUDA_PACKING)[name], c_int, c_void_p),
+        c_char_p,
+    )
 
     def launch(*arguments: float) -> None:
         with torch.cuda.device(index):

@@ -58,7 +58,10 @@ def agree(
         mine = {
             "settings": _settings(config, plan, topology, profile),
             "obstacle": obstacle,
-            "encodings": {name: e.obstacle(peers.device) for name, e in ENCODINGS.items()},
+            "encodings": {
+                name: e.obstacle(peers.device) or e.version(peers.device)
+                for name, e in ENCODINGS.items()
+            },
             "deterministic": torch.are_deterministic_algorithms_enabled(),
             "has_run": internals.has_run,
         }
@@ -73,17 +76,31 @@ def agree(
                     f"every rank must pass the same Config, but {name} is {value} on rank 0 "
                     f"and {theirs['settings'][name]} on rank {rank}"
                 )
+    found = {name: [theirs["encodings"].get(name, "") for theirs in everyone] for name in ENCODINGS}
+    closed = {name: why for name in ENCODINGS if (why := _why_closed(found[name]))}
+    assert isinstance(config, Config), "or every rank has raised"
+    if why := closed.get(config.forced_encoding):
+        raise ConfigError(f"Config: the encoding {config.forced_encoding!r} cannot be used: {why}")
     return Agreement(
         saved_plan=plan,
         topology=topology,
         profile=profile,
         obstacle=max(theirs["obstacle"] for theirs in everyone),
-        closed_encodings={
-            name: why for theirs in everyone for name, why in theirs["encodings"].items() if why
-        },
+        closed_encodings=closed,
         deterministic=any(theirs["deterministic"] for theirs in everyone),
         has_run=any(theirs["has_run"] for theirs in everyone),
     )
+
+
+def _why_closed(by_rank: Sequence[str | int]) -> str:
+    """Each rank has given an encoding's version, or the reason that it cannot run it."""
+    for rank, theirs in enumerate(by_rank):
+        if isinstance(theirs, str):
+            where = "" if len(set(by_rank)) == 1 else f"on rank {rank}, "
+            return where + (theirs or "it is unknown")
+        if theirs != by_rank[0]:
+            return f"the builds differ, with version {by_rank[0]} on rank 0 and {theirs} on {rank}"
+    return ""
 
 
 def _saved_plan(

@@ -27,7 +27,7 @@ from ..weak import weakly
 from .admission import Facts, admit, needs_a_step
 from .handshake import agree
 from .observer import Observer
-from .preparation import price_routes
+from .preparation import as_configured, price_routes
 from .recording import Windows
 from .trial import Trial
 from .warmup import Steps, Warmup, first_step
@@ -97,7 +97,9 @@ class LifeCycle:
         if internals.ranks_may_differ:  # then no order of ours can upset the user's collectives
             self._routes.talk_directly(for_all_sums=True)
         probed = None
-        if saved_plan := agreed.saved_plan:
+        if saved_plan := agreed.saved_plan and as_configured(
+            agreed.saved_plan, config, self._gradients
+        ):
             self._routes.keep(saved_plan.choices)
             if saved_plan.choices & PAYLOADS.keys():
                 self.lease.host_group()
@@ -243,6 +245,11 @@ class LifeCycle:
             self.extension.after_backward()
 
     @property
+    def _forced_encoding(self) -> str:
+        forced = self.config.forced_encoding
+        return forced if forced in self._routes.kept else RAW
+
+    @property
     def _synchronising(self) -> bool:
         return bool(self.internals.ddp.require_backward_grad_sync)
 
@@ -283,7 +290,7 @@ class LifeCycle:
         self._warmup = Warmup(
             self.internals, self.engine, self._observer, self.config, self._gradients
         )
-        self._run(self._warmup.run(probed, RAW))
+        self._run(self._warmup.run(probed, self._forced_encoding))
 
     def _saved(self, plan: Plan, has_run: bool) -> Steps[Plan]:
         internals = self.internals

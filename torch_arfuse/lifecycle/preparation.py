@@ -1,17 +1,32 @@
 """Opening the paths that a plan may choose, and pricing them and the encodings. A collective."""
 
 import logging
+from collections.abc import Sequence
 from dataclasses import replace
 
 from ..comm import PATHS, Peers, Routes
-from ..comm.code_probe import price_code, with_links
+from ..comm.code_probe import price_code, unpriced, with_links
 from ..comm.probe import probe, summing
 from ..config import Config
 from ..encodings import ENCODINGS
 from ..log import announce
-from ..planning import CostModel
+from ..planning import RAW, CostModel, Gradient, Plan
 from ..planning.plan import ruled_out
 from ..planning.profile import Profile
+from ..planning.unmeasured import assumed_cost
+
+
+def as_configured(plan: Plan, config: Config, gradients: Sequence[Gradient]) -> Plan:
+    """Return a saved plan with the encoding that the user forces, and without a forbidden one."""
+    for name in config.forbidden_encodings:
+        plan = plan.without(name, "Config forbids it")
+    if (forced := config.forced_encoding) == RAW:
+        return plan
+    cost = replace(assumed_cost("cpu", config.wire_dtype_name), encoding=forced)
+    cost = replace(cost, encodings={forced: unpriced(forced)})
+    by_name = {gradient.name: gradient for gradient in gradients}
+    groups = (replace(g, encoding=cost.encoding_of(by_name[g.params[0]])) for g in plan.groups)
+    return replace(plan, groups=tuple(groups))
 
 
 def price_routes(
@@ -27,7 +42,7 @@ def price_routes(
     if config.route not in PATHS and not deterministic:
         wanted = [r for r in routes.promising() if profile is None or r in profile.cost.links]
     in_use = routes.kept
-    routes.keep({*in_use, *wanted})
+    routes.keep({*in_use, *wanted, config.forced_encoding})
     if peers.rank == 0 and (because := routes.closed_because.get(config.route)):
         announce(logging.WARNING, ruled_out(config.route, because))
     if deterministic:
@@ -41,15 +56,18 @@ def price_routes(
     # A NCCL communicator holds hundreds of megabytes, so a path that cannot win ends before the
     # first forward. Those that the present plan runs on stay until the next one has settled.
     useful = {path for path, link in cost.links.items() if link.beats(cost.baseline)}
-    routes.keep({config.route, *in_use, *useful} - routes.closed_because.keys())
+    routes.keep(
+        {config.route, config.forced_encoding, *in_use, *useful} - routes.closed_because.keys()
+    )
     cost = replace(cost, links={r: link for r, link in cost.links.items() if r in routes.open})
     routes.break_even = {}
     encodings = {}
     for name, encoding in ENCODINGS.items() if peers.size > 1 else ():
-        if not encoding.code:
+        if not encoding.code or name in config.forbidden_encodings:
             continue
         runs = name not in routes.unavailable
-        if runs and (price := price_code(peers, name, cost, gradient_bytes)) is None:
+        price = price_code(peers, name, cost, gradient_bytes) if runs else None
+        if runs and price is None:
             continue
         routes.keep({*routes.kept, name})
         if name not in routes.closed_because and price:

@@ -41,6 +41,10 @@ class Group:
         return None if self.via is None else self.route
 
     @property
+    def packed(self) -> bool:
+        return self.encoding == "packed"
+
+    @property
     def path(self) -> str:
         return self.via or self.route
 
