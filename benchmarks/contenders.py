@@ -1,5 +1,6 @@
 """The ways of training that the benchmarks compare. Each makes a Trainer from a module."""
 
+from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
@@ -16,13 +17,14 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim import AdamW, Optimizer
 
 import torch_arfuse as arfuse
-from harness import Trainer
+from harness import Recipe, Trainer
 from workloads import Batch
 
 NO_COMMUNICATION, DEFAULT_DDP, OURS = "no communication", "DDP default", "arfuse"
+BF16_HOOK, SPARSE, OURS_WITH_COPIES = "bf16 hook (lossy)", "sparse=True", "arfuse, no views"
 OTHER_PLANNERS = ["equal_compute", "tail_budget", "size", "index"]
 
-# A tiny rate: learning the one batch by heart would bring denormals, which are slow.
+# A tiny rate, so that the gradients are alike from the first step to the last.
 _SETTINGS: dict[str, Any] = {"lr": 1e-7, "fused": True}
 
 
@@ -31,9 +33,16 @@ class Contender:
     wrap: Callable[[nn.Module], nn.Module]
     optimizer: Callable[[nn.Module], Optimizer] = lambda m: AdamW(m.parameters(), **_SETTINGS)
 
-    def trainer(self, module: nn.Module, batch: Batch, device: torch.device) -> Trainer:
-        model = self.wrap(module.to(device))
-        return Trainer(model, self.optimizer(model), batch, device)
+    def trainer(
+        self,
+        module: nn.Module,
+        draw: Callable[[], Batch],
+        device: torch.device,
+        recipe: Recipe | None = None,
+    ) -> Trainer:
+        recipe = recipe or Recipe()
+        model = self.wrap(recipe.cast(module).to(device))
+        return Trainer(model, self.optimizer(model), draw, device, recipe)
 
 
 def ddp_with_views(cap_mb: int | None = None) -> Contender:
@@ -42,8 +51,9 @@ def ddp_with_views(cap_mb: int | None = None) -> Contender:
     )
 
 
-def ours(**settings: Any) -> Contender:
-    return Contender(partial(arfuse.FusedDDP, config=arfuse.Config(**settings)))
+def ours(views: bool = True, **settings: Any) -> Contender:
+    config = arfuse.Config(**settings)
+    return Contender(partial(arfuse.FusedDDP, config=config, gradient_as_bucket_view=views))
 
 
 def by_planner(name: str, tensors: int) -> Contender:
@@ -60,6 +70,37 @@ def _ddp_with_bf16_hook(module: nn.Module) -> nn.Module:
 
     model.register_comm_hook(None, hook)
     return model
+
+
+def _untied_tables(module: nn.Module) -> list[nn.Embedding]:
+    uses = Counter(p for inner in module.modules() for p in inner.parameters(recurse=False))
+    return [m for m in module.modules() if isinstance(m, nn.Embedding) and uses[m.weight] == 1]
+
+
+def _ddp_with_sparse_tables(module: nn.Module) -> nn.Module:
+    for table in _untied_tables(module):
+        table.sparse = True
+    return DistributedDataParallel(module, gradient_as_bucket_view=True)
+
+
+def _adamw_on_sparse_gradients(model: nn.Module) -> Optimizer:
+    """Make the gradients dense again before each step, so that the update stays AdamW's."""
+
+    def densify(*_: object) -> None:
+        for table in tables:
+            if table.weight.grad is not None:
+                table.weight.grad = table.weight.grad.to_dense()
+
+    tables, optimizer = _untied_tables(model), AdamW(model.parameters(), **_SETTINGS)
+    optimizer.register_step_pre_hook(densify)
+    return optimizer
+
+
+def rivals(module: nn.Module) -> dict[str, Contender]:
+    """Return the other ways in which DDP's users send fewer bytes for this model."""
+    sparse = Contender(_ddp_with_sparse_tables, _adamw_on_sparse_gradients)
+    has_table = any(table.num_embeddings > 4096 for table in _untied_tables(module))
+    return {BF16_HOOK: Contender(_ddp_with_bf16_hook), **({SPARSE: sparse} if has_table else {})}
 
 
 def _blocks(module: nn.Module) -> Iterator[nn.Module]:
@@ -92,8 +133,4 @@ SHARDED = {
         ),
     ),
     "FSDP2": Contender(_fsdp2),
-}
-BF16 = {
-    "bf16 hook on DDP": Contender(_ddp_with_bf16_hook),
-    "arfuse bf16": ours(wire_dtype=torch.bfloat16),
 }

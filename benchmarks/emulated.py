@@ -87,7 +87,7 @@ def main() -> None:
         **{f"DDP {cap} MB, views": Contender(partial(route.ddp, cap_mb=cap)) for cap in args.caps},
         OURS: contenders.ours(),
     }
-    model, batch = WORKLOADS[args.workload].model(), WORKLOADS[args.workload].batch()
+    model, batch = WORKLOADS[args.workload].model(), WORKLOADS[args.workload].batch
     mock.patch.object(Flat, "launch_sum", route.launch).start()
     trainers = {k: c.trainer(copy.deepcopy(model), batch, device) for k, c in field.items()}
     for trainer in trainers.values():

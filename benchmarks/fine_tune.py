@@ -3,11 +3,13 @@
     torchrun --nproc-per-node 2 benchmarks/fine_tune.py
 
 The text is the language reference that ships with Python. Every run sees the same batches and the
-same dropout masks, and clips its gradients.
+same dropout masks, runs under bf16 autocast, and clips its gradients.
 """
 
 import argparse
+import time
 from pydoc_data.topics import topics
+from statistics import median
 
 import numpy as np
 import torch
@@ -20,11 +22,11 @@ from torch.optim import AdamW
 import torch_arfuse as arfuse
 from harness import setting, start_job
 
-RUNS = ("DDP", "arfuse by rows", "arfuse by rows, sharded")
 BATCH, LENGTH = 2, 64
 
 
-def losses(run: str, name: str, batches: Tensor) -> list[float]:
+def train(run: str, name: str, batches: Tensor) -> tuple[list[float], float]:
+    """Return each step's loss, and the median time of the later steps."""
     # On CUDA, transformers would otherwise download kernels from its hub and run them.
     module = hf.AutoModelForCausalLM.from_pretrained(name, use_kernels=False)
     module.to(batches.device).train()
@@ -32,7 +34,7 @@ def losses(run: str, name: str, batches: Tensor) -> list[float]:
     if run == "DDP":
         model = DistributedDataParallel(module)
     else:
-        model = arfuse.FusedDDP(module, config=arfuse.Config(route="rows"))
+        model = arfuse.FusedDDP(module)
     optimizer: torch.optim.Optimizer
     if run.endswith("sharded"):
         optimizer = arfuse.ShardedOptimizer(model, AdamW, overlap=True, lr=5e-5, fused=True)
@@ -41,8 +43,11 @@ def losses(run: str, name: str, batches: Tensor) -> list[float]:
 
     torch.manual_seed(dist.get_rank())
     history = torch.zeros(len(batches), device=batches.device)
+    times_s = []
     for step, tokens in enumerate(batches):
-        loss = model(input_ids=tokens, labels=tokens, use_cache=False).loss
+        start_s = time.perf_counter()
+        with torch.autocast(batches.device.type, torch.bfloat16):
+            loss = model(input_ids=tokens, labels=tokens, use_cache=False).loss
         loss.backward()
         if isinstance(optimizer, arfuse.ShardedOptimizer):
             optimizer.clip_grad_norm_(1.0)
@@ -50,9 +55,10 @@ def losses(run: str, name: str, batches: Tensor) -> list[float]:
             torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         optimizer.step()
         optimizer.zero_grad()
-        history[step] = loss.detach() / dist.get_world_size()
+        history[step] = loss.item() / dist.get_world_size()
+        times_s.append(time.perf_counter() - start_s)
     dist.all_reduce(history)
-    return history.tolist()
+    return history.tolist(), median(times_s[len(times_s) // 2 :])
 
 
 def main() -> None:
@@ -60,7 +66,8 @@ def main() -> None:
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     parser.add_argument("--model", default="distilbert/distilgpt2", help="a hub name or a folder")
-    parser.add_argument("--steps", type=int, default=36)
+    parser.add_argument("--steps", type=int, default=100)
+    parser.add_argument("--sharded", action="store_true", help="add a run with ShardedOptimizer")
     args = parser.parse_args()
     device = start_job()
 
@@ -71,15 +78,17 @@ def main() -> None:
     torch.manual_seed(dist.get_rank())
     starts = torch.randint(len(tokens) - LENGTH, (args.steps, BATCH, 1))
     batches = tokens[starts + torch.arange(LENGTH)].to(device)
-    table = np.array([losses(run, args.model, batches) for run in RUNS])
+    runs = ["DDP", "arfuse", *["arfuse, sharded"] * args.sharded]
+    losses, steps_s = zip(*(train(run, args.model, batches) for run in runs), strict=True)
+    table = np.array(losses)
 
     if dist.get_rank() == 0:
         shown = [0, args.steps // 2 - 1, args.steps - 1]
-        print(f"| loss | {' | '.join(f'step {s + 1}' for s in shown)} | largest gap to DDP |")
-        print("|---|---|---|---|---|")
-        for run, row in zip(RUNS, table, strict=True):
+        print(f"| loss | {' | '.join(f'step {s + 1}' for s in shown)} | largest gap | ms a step |")
+        print("|---|---|---|---|---|---|")
+        for run, row, step_s in zip(runs, table, steps_s, strict=True):
             cells = " | ".join(f"{loss:.6f}" for loss in row[shown])
-            print(f"| {run} | {cells} | {np.abs(row - table[0]).max():.1e} |")
+            print(f"| {run} | {cells} | {np.abs(row - table[0]).max():.1e} | {step_s * 1e3:.0f} |")
         print(setting(device))
     dist.destroy_process_group()
 

@@ -5,6 +5,8 @@ import platform
 import re
 import time
 from abc import ABC, abstractmethod
+from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -30,6 +32,14 @@ def setting(device: torch.device) -> str:
     testbed = os.environ.get("ARFUSE_TESTBED")
     where = f"an emulated network ({testbed})" if testbed else f"{dist.get_world_size()} rank(s)"
     return f"Measured on {where}: {dist.get_backend()}, {hardware(device)}"
+
+
+def bytes_sent() -> int:
+    """Read the counter of the interface that Gloo has been told to use, or return 0."""
+    interface = os.environ.get("GLOO_SOCKET_IFNAME")
+    return (
+        int(Path(f"/sys/class/net/{interface}/statistics/tx_bytes").read_text()) if interface else 0
+    )
 
 
 class Timed(ABC):
@@ -67,22 +77,44 @@ class Timed(ABC):
         return tensor.item()
 
 
+@dataclass(frozen=True)
+class Recipe:
+    """How a step is computed."""
+
+    precision: str = "bf16"
+    """Autocast to ``bf16`` or ``fp16``, plain ``fp32``, or a ``bf16-model``."""
+    micro_batches: int = 1
+
+    def cast(self, module: nn.Module) -> nn.Module:
+        return module.bfloat16() if self.precision == "bf16-model" else module
+
+
+PRECISIONS = ("bf16", "fp16", "fp32", "bf16-model")
+_FP16_LOSS_SCALE = 1024.0
+
+
 @dataclass
 class Trainer(Timed):
     model: nn.Module
     optimizer: torch.optim.Optimizer
-    batch: Batch
+    draw: Callable[[], Batch]
     device: torch.device
-
-    def __post_init__(self) -> None:
-        self.batch = {name: tensor.to(self.device) for name, tensor in self.batch.items()}
+    recipe: Recipe = Recipe()
 
     def backward(self) -> None:
-        with torch.autocast(self.device.type, torch.bfloat16, enabled=self.device.type == "cuda"):
-            loss = self.model(**self.batch)["loss"]
-        loss.backward()
+        precision = self.recipe.precision
+        batch = {name: tensor.to(self.device) for name, tensor in self.draw().items()}
+        if precision == "bf16-model":
+            batch = {n: t.bfloat16() if t.is_floating_point() else t for n, t in batch.items()}
+        dtype = torch.float16 if precision == "fp16" else torch.bfloat16
+        with torch.autocast(self.device.type, dtype, enabled=precision in ("bf16", "fp16")):
+            loss = self.model(**batch)["loss"]
+        (loss * _FP16_LOSS_SCALE if precision == "fp16" else loss).backward()
 
     def step(self) -> None:
+        for _ in range(self.recipe.micro_batches - 1):
+            with getattr(self.model, "no_sync", nullcontext)():
+                self.backward()
         self.backward()
         self.optimizer.step()
         self.optimizer.zero_grad()
@@ -94,7 +126,7 @@ class Trainer(Timed):
         fusion = getattr(self.model, "fusion", None)
         while fusion and not fusion.settled:
             self.step()
-        for _ in range(12 if self.device.type == "cuda" else 3):  # DDP times its first ten
+        for _ in range(12 if self.device.type == "cuda" else 2):  # DDP times its first ten
             self.step()
         self.drain()
 

@@ -25,12 +25,14 @@ for wide, narrow in ((F32, BF16), (F32, F16), (F64, F32), (F64, BF16), (F64, F16
     CASES += [(wide, narrow, 0.5), (narrow, wide, 1.0)]
 
 
-def time_s(calls: list[Callable[[], object]], repeats: int, device: torch.device) -> list[float]:
+def time_s(
+    calls: list[Callable[[], object]], repeats: int, device: torch.device, rounds: int = 41
+) -> list[float]:
     """The median time of each call, interleaved in a fresh order each round."""
     synchronize = torch.cuda.synchronize if device.type == "cuda" else lambda: None
     rounds_s: list[list[float]] = [[] for _ in calls]
     shuffler = random.Random(0)
-    for _ in range(41):
+    for _ in range(rounds):
         for call, times_s in shuffler.sample(list(zip(calls, rounds_s, strict=True)), len(calls)):
             call()
             synchronize()

@@ -19,14 +19,15 @@ from workloads import WORKLOADS
 WRAPPERS = {
     "ddp": contenders.BASIC[contenders.DEFAULT_DDP],
     "ddp-views": contenders.ddp_with_views(),
-    "arfuse": contenders.ours(),
+    "arfuse": contenders.ours(views=False),
+    "arfuse-views": contenders.ours(),
     "arfuse-sharded": contenders.SHARDED["arfuse sharded"],
 }
 
 
 def train(name: str, wrapper: str, device: torch.device) -> None:
     workload = WORKLOADS[name]
-    trainer = WRAPPERS[wrapper].trainer(workload.model(), workload.batch(), device)
+    trainer = WRAPPERS[wrapper].trainer(workload.model(), workload.batch, device)
     for _ in range(42):
         trainer.step()
 

@@ -49,6 +49,21 @@ MODELS = {
 WITHOUT_DDP_S, ON_8_GPUS_S = 0.097, 0.104
 
 
+# Bus bandwidths in public reports of nccl-tests, with each GPU's dense 16-bit TFLOP/s.
+SLOW_LINKS = {
+    "2 hosts, A10G, TCP": (2, 2, 0.8e9, 70.0),
+    "4 RTX 4090, PCIe": (4, 1, 2.6e9, 165.0),
+    "8 RTX 4090, PCIe": (8, 1, 15e9, 165.0),
+}
+
+
+def slow_links() -> Iterator[tuple[str, Setting]]:
+    for name, (ranks, hosts, bus_bytes_per_s, tflops) in SLOW_LINKS.items():
+        link = Link.assumed(100e-6, bus_bytes_per_s * ranks / (2 * (ranks - 1)))
+        profile = Profile(replace(assumed_cost("cuda", None), links={FLAT: link}), ranks, hosts, "")
+        yield name, Setting(profile, device="v100", tflops=0.6 * tflops, autocast=True)
+
+
 def profiles(path: Path) -> Iterator[tuple[str, Profile]]:
     if path.suffix != ".csv":
         yield path.stem, Profile.load(path)
@@ -73,12 +88,14 @@ def main() -> None:
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     parser.add_argument("files", type=Path, nargs="*")
-    curves = dict(item for path in parser.parse_args().files for item in profiles(path))
+    files = parser.parse_args().files
+    curves = {n: Setting(p, autocast=True) for path in files for n, p in profiles(path)}
+    curves |= dict(slow_links())
     print(f"| predicted | {' | '.join(curves)} |\n|---|{'---|' * len(curves)}")
-    for name, workload in MODELS.items() if curves else ():
+    for name, workload in MODELS.items():
         model, cells = built(workload), []
-        for profile in curves.values():
-            steps_s = forecast(model, Setting(profile, autocast=True)).baselines
+        for setting in curves.values():
+            steps_s = forecast(model, setting).baselines
             default, best = (steps_s[key] / steps_s["optimal"] for key in ("ddp", "best_ddp"))
             cells.append(f"{steps_s['ddp'] * 1e3:.0f} ms: {default:.2f}x, {best:.2f}x")
         print(f"| {name} | {' | '.join(cells)} |", flush=True)

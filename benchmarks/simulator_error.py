@@ -45,7 +45,7 @@ def plans_of(fusion: arfuse.Fusion) -> dict[str, Plan]:
 
 def measure(name: str, device: torch.device) -> dict[str, tuple[float, float]]:
     torch.manual_seed(dist.get_rank())
-    model, batch = WORKLOADS[name].model(), WORKLOADS[name].batch()
+    model, batch = WORKLOADS[name].model(), WORKLOADS[name].batch
     planned = contenders.ours().trainer(copy.deepcopy(model), batch, device)
     planned.warm_up()
     fusion: Any = planned.model.fusion

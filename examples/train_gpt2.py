@@ -40,7 +40,9 @@ def main() -> None:
 
     stock = DistributedDataParallel(copy.deepcopy(module))
     fused = arfuse.FusedDDP(module)  # the one changed line
-    models = {"DDP": stock, "FusedDDP": fused}
+    # Between processes on one machine the planner may find nothing to gain, so force it here.
+    packed = arfuse.FusedDDP(copy.deepcopy(module), config=arfuse.Config(packing=True))
+    models = {"DDP": stock, "FusedDDP": fused, "packed": packed}
     optimizers = {name: torch.optim.AdamW(m.parameters(), fused=True) for name, m in models.items()}
 
     def train_step(name: str, step: int) -> tuple[float, float]:
@@ -48,7 +50,8 @@ def main() -> None:
         torch.manual_seed(step * dist.get_world_size() + dist.get_rank())
         tokens = (torch.randint(256, (4, 1)) + torch.arange(64)).to(device)
         start_s = time.perf_counter()
-        loss = models[name](input_ids=tokens, labels=tokens).loss
+        with torch.autocast(device.type, torch.bfloat16):
+            loss = models[name](input_ids=tokens, labels=tokens).loss
         loss.backward()
         optimizers[name].step()
         optimizers[name].zero_grad()
@@ -61,6 +64,7 @@ def main() -> None:
         planning_steps += 1
     for step in range(planning_steps):
         train_step("DDP", step)
+        train_step("packed", step)
     steps = range(planning_steps, planning_steps + TIMED_STEPS)
     results = [{name: train_step(name, step) for name in models} for step in steps]
 
@@ -70,6 +74,9 @@ def main() -> None:
         for name in models:
             step_ms = median(result[name][1] for result in results) * 1e3
             print(f"{name:>9}: {step_ms:7.1f} ms a step, final loss {results[-1][name][0]:.4f}")
+        groups = packed.fusion.report(quiet=True).as_dict()["groups"]
+        sent, size = (sum(g[key] for g in groups) / 2**20 for key in ("sent_bytes", "size_bytes"))
+        print(f"Packed, a step sends {sent:.1f} MiB in place of {size:.1f} MiB, with no loss.")
     dist.destroy_process_group()
 
 

@@ -11,6 +11,7 @@ from torch import Tensor
 from ..encodings import ENCODINGS, Code
 from ..planning import CostModel, Link
 from ..planning.cost import EncodingCost
+from ..planning.unmeasured import HOST_WAIT_S
 from ..trace import Clock, dtype_name
 from .peers import Peers
 from .probe import probe_buffer, probe_link, summing
@@ -46,9 +47,10 @@ def price_code(peers: Peers, name: str, raw: CostModel, gradient_bytes: int) -> 
     s_per_byte *= 1 if peers.size <= 2 else 1.5  # the sums are written and read as well
     best = min(raw.links.values(), key=lambda link: link.s_per_byte)
     saved_s = float(best.time_s(gradient_bytes) - best.time_s(share * gradient_bytes))
-    if saved_s < s_per_byte * gradient_bytes + _LEAST_SAVED_S:
+    step_s = HOST_WAIT_S if peers.device.type == "cuda" else 0.0
+    if saved_s < s_per_byte * gradient_bytes + step_s + _LEAST_SAVED_S:
         return None
-    return replace(unpriced(name), s_per_byte=s_per_byte, typical_share=share)
+    return replace(unpriced(name), s_per_byte=s_per_byte, typical_share=share, step_s=step_s)
 
 
 def with_links(

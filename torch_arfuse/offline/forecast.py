@@ -12,6 +12,7 @@ from ..topology import Topology
 from . import cluster
 from .devices import known_device, roofline_of
 from .model import Model
+from .packing import typical_packing
 
 _OPTIMIZER_PASSES = 7  # fused AdamW reads four tensors of the weights' size, and writes three
 
@@ -52,7 +53,10 @@ def forecast(model: Model, setting: Setting) -> Report:
         for g in graph.gradients
         if g.lookups and not g.sparse and len(g.shape) == 2 and g.size_bytes
     ]
-    problem = Problem(Optimal(), graph, profile.cost, ddp_layout(graph), True, tables)
+    bytes_per_s = roofline_of(device, False, None).bytes_per_s
+    packing = typical_packing(graph, profile.ranks, setting.autocast, bytes_per_s)
+    cost = replace(profile.cost, encodings={"packed": packing} if profile.ranks > 1 else {})
+    problem = Problem(Optimal(), graph, cost, ddp_layout(graph), True, tables)
     problems = {name: replace(problem, planner=planner) for name, planner in PLANNERS.items()}
     choices = {name: each.choose() for name, each in problems.items()}
     compute = f"{setting.tflops:g} TFLOP/s" if setting.tflops else f"the figures for {device}"
@@ -62,6 +66,8 @@ def forecast(model: Model, setting: Setting) -> Report:
         f"Predicted for {profile.ranks} rank(s) on {profile.hosts} node(s). "
         f"Links: {source}. Compute: estimated from {compute}."
     )
+    if "packed" in choices[Optimal.name].choices:
+        remark += " Packed sizes are typical ones, and the speed of packing is assumed."
     return Report(
         replace(problem.described(choices[Optimal.name]), measured=False),
         setting.topology,

@@ -37,6 +37,8 @@ class EncodingCost:
     """For each gradient, the bytes that are sent as a share of its own."""
     typical_share: float = 1.0
     """For a gradient that was not measured."""
+    step_s: float = 0.0
+    """What a step loses if any group takes it, as to a wait on the host."""
 
 
 @dataclass(frozen=True)

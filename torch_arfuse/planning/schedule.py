@@ -18,6 +18,8 @@ class Span:
     ready_s: float
     start_s: float
     end_s: float
+    sent_bytes: float | None = None
+    """Of an allreduce that loads the link as much. Only a prediction has it."""
 
 
 @dataclass(frozen=True)
@@ -53,7 +55,12 @@ class Schedule:
         }
         spans = (
             Span(
-                i, labels[plan.groups[i].params[0]] if ahead else "", t.launch_s, t.start_s, t.end_s
+                i,
+                labels[plan.groups[i].params[0]] if ahead else "",
+                t.launch_s,
+                t.start_s,
+                t.end_s,
+                t.sent_bytes,
             )
             for (i, ahead), t in zip(plan.sends, timeline.transfers, strict=True)
         )

@@ -59,4 +59,6 @@ def simulate(
         way = own.path(first, sent_bytes), own.encoding_of(first)
         transfers.append(Transfer(*way, sent_bytes, now_s, start_s, link_free_s))
     end_s = max(link_free_s, compute(max(0.0, graph.backward_s - done_s)))
+    used = {transfer.encoding for transfer in transfers} & cost.encodings.keys()
+    end_s += max((cost.encodings[name].step_s for name in used), default=0.0)
     return Timeline(tuple(transfers), graph.outside_s + end_s)

@@ -8,6 +8,9 @@ from .link import Link
 from .planners import Planner
 from .simulator import simulate
 
+HOST_WAIT_S = 2e-3
+"""What a GPU step loses if the host waits for backward, and only then launches the optimizer."""
+
 # The time that all gradients would take on the link, as a multiple of backward.
 _WIRE_TO_BACKWARD = (1 / 16, 1 / 4, 1 / 2, 1.0, 2.0, 4.0)
 

@@ -50,6 +50,9 @@ class Figures:
     def as_dict(self) -> dict[str, Any]:
         """Return plain data for loggers. Times are in seconds, and None where they are unknown."""
         data: dict[str, Any] = {"planner": self.plan.planner}
+        sent_bytes: dict[int, int] = {}
+        for span in self.predicted.spans if self.predicted else ():
+            sent_bytes[span.group] = sent_bytes.get(span.group, 0) + round(span.sent_bytes or 0)
         groups: list[dict[str, Any]] = [
             {
                 "params": list(g.params),
@@ -57,8 +60,9 @@ class Figures:
                 "route": g.route,
                 "path": g.path,
                 "encoding": g.encoding,
+                "sent_bytes": sent_bytes.get(index),
             }
-            for g in self.plan.groups
+            for index, g in enumerate(self.plan.groups)
         ]
         for kind, schedule in (("predicted", self.predicted), ("measured", self.measured)):
             for name in ("step_s", "exposed_s", "overlap_share"):

@@ -43,13 +43,25 @@ def group_rows(report: Figures) -> Rows:
         for kind, schedule in known.items()
         if schedule
     }
+    spans = report.predicted.spans if report.predicted else ()
+    sent = {(s.group, s.stage): f"{(s.sent_bytes or 0) / 2**20:.2f}" for s in spans}
     ahead = dict.fromkeys(key for column in times.values() for key in column if key[1])
-    rows = [["group", "route", "MiB", "params", *times, "first .. last"]]
+    rows = [["group", "route", "MiB", "sent MiB", "params", *times, "first .. last"]]
     for index, group in enumerate(report.plan.groups):
-        size = [f"{report.plan.size_bytes(group) / 2**20:.2f}", str(len(group.params))]
+        size, count = f"{report.plan.size_bytes(group) / 2**20:.2f}", str(len(group.params))
         for stage in (*(stage for owner, stage in ahead if owner == index), ""):
             cells = (column.get((index, stage), "") for column in times.values())
-            rows.append([str(index), stage or group.label, *size, *cells, group.ends])
+            rows.append(
+                [
+                    str(index),
+                    stage or group.label,
+                    size,
+                    sent.get((index, stage), ""),
+                    count,
+                    *cells,
+                    group.ends,
+                ]
+            )
     return rows
 
 
