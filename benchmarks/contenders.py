@@ -73,7 +73,9 @@ def _ddp_with_bf16_hook(module: nn.Module) -> nn.Module:
 
 
 def _untied_tables(module: nn.Module) -> list[nn.Embedding]:
-    uses = Counter(p for inner in module.modules() for p in inner.parameters(recurse=False))
+    uses: Counter[torch.Tensor] = Counter(
+        p for inner in module.modules() for p in inner.parameters(recurse=False)
+    )
     return [m for m in module.modules() if isinstance(m, nn.Embedding) and uses[m.weight] == 1]
 
 

@@ -30,11 +30,7 @@ def train(run: str, name: str, batches: Tensor) -> tuple[list[float], float]:
     # On CUDA, transformers would otherwise download kernels from its hub and run them.
     module = hf.AutoModelForCausalLM.from_pretrained(name, use_kernels=False)
     module.to(batches.device).train()
-    model: torch.nn.Module
-    if run == "DDP":
-        model = DistributedDataParallel(module)
-    else:
-        model = arfuse.FusedDDP(module)
+    model = DistributedDataParallel(module) if run == "DDP" else arfuse.FusedDDP(module)
     optimizer: torch.optim.Optimizer
     if run.endswith("sharded"):
         optimizer = arfuse.ShardedOptimizer(model, AdamW, overlap=True, lr=5e-5, fused=True)

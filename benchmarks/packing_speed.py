@@ -30,8 +30,11 @@ def cell(values: Tensor) -> str:
     copy: Callable[[], object] = partial(total.copy_, values)
     if values.is_cpu:
         copy = partial(ctypes.memmove, total.data_ptr(), values.data_ptr(), size_bytes)
-    calls = [partial(packing.pack, values, message), partial(packing.unpack, message, total, True)]
-    bits = 8 * int(calls[0]()) / len(values)  # type: ignore[arg-type]
+    bits = 8 * int(packing.pack(values, message)) / len(values)
+    calls: list[Callable[[], object]] = [
+        partial(packing.pack, values, message),
+        partial(packing.unpack, message, total, True),
+    ]
     *ours_s, copy_s = time_s([*calls, copy], max(1, 2**22 // size_bytes), values.device, rounds=9)
     rates = (f"{size_bytes / s / 1e9:.1f} GB/s ({copy_s / s:.2f})" for s in ours_s)
     return f"{bits:.1f} | {' | '.join(rates)}"

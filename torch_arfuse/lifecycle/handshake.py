@@ -79,7 +79,7 @@ def agree(
     found = {name: [theirs["encodings"].get(name, "") for theirs in everyone] for name in ENCODINGS}
     closed = {name: why for name in ENCODINGS if (why := _why_closed(found[name]))}
     assert isinstance(config, Config), "or every rank has raised"
-    if why := closed.get(config.forced_encoding):
+    if why := closed.get(config.forced_encoding, ""):
         raise ConfigError(f"Config: the encoding {config.forced_encoding!r} cannot be used: {why}")
     return Agreement(
         saved_plan=plan,

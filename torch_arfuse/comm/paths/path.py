@@ -11,7 +11,7 @@ from ..wire import Messages
 
 # Smaller chunks fill a pipeline sooner; larger ones pay less latency.
 _CHUNKS = 8
-_CHUNK_BYTES = {"cpu": (2**19, 2**21), "cuda": (2**22, 2**23)}
+_CHUNK_BYTES = {"cpu": (2**19, 2**21), "cuda": (2**22, 2**24)}
 _ALIGNMENT = 64  # elements, so that the slices of a chunk are equal and start on 16 bytes
 
 
