@@ -190,7 +190,7 @@ def test_compiled_backward_still_overlaps():
     launched = []
 
     def note(_):
-        launched.append(model.fusion._reduction.hook._launched)
+        launched.append(len(step._running) if (step := model.fusion.engine._step) else 0)
 
     def backend(graph, _):
         def run(*inputs):

@@ -318,7 +318,7 @@ def test_tables_go_dense_for_a_cuda_graph(tied):
 def test_a_plan_whose_table_cannot_go_by_rows():
     module = Language(False)
     module.table.weight = nn.Parameter(torch.randn(16, ROWS).T)
-    with pytest.raises(arfuse.PlanError, match="not real and contiguous"):
+    with pytest.raises(arfuse.PlanError, match="not a real, contiguous matrix"):
         twins_by_rows(module, False)
     with pytest.raises(arfuse.PlanError, match="sparse gradient"):
         twins_by_rows(Language(False, sparse=True), False)

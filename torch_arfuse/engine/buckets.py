@@ -1,6 +1,7 @@
 """The buckets that a DDP has right now, and the comm hook on them."""
 
 import ctypes
+import time
 from collections.abc import Callable, Sequence
 
 import torch.distributed as dist
@@ -15,6 +16,8 @@ from ..payloads import PAYLOADS, Dense, Model, Payload, PayloadKind, Turn
 from ..planning import Group
 from ..weak import weakly
 from .step import Listener, Queue, Step, queue_of
+
+_RELEASE_S = 2e-3  # for Gloo's threads, which need the GIL to let go of the old buckets
 
 
 class Engine:
@@ -175,5 +178,6 @@ class Engine:
 
 def _return_free_memory() -> None:
     """glibc maps large buckets afresh while it keeps the freed activations, which adds the two."""
+    time.sleep(_RELEASE_S)
     if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
         trim(0)
