@@ -5,6 +5,7 @@ import copy
 import inspect
 import io
 import random
+from unittest import mock
 
 import pytest
 import torch
@@ -20,6 +21,7 @@ from torch.utils.checkpoint import checkpoint
 import torch_arfuse as arfuse
 from language import slow_link
 from ranks import device, on_ranks
+from torch_arfuse.comm.paths.flat import Flat
 from torch_arfuse.planning import Parameter
 from torch_arfuse.trace import describe
 from twins import (
@@ -87,14 +89,16 @@ RUN_AS_STOCK = ("skip_all_reduce_unused_params", "mixed_precision")
 @pytest.mark.parametrize("name", [name for name in ARGUMENTS if name in DDP_TAKES])
 @on_ranks(2, gpu=True)
 def test_every_constructor_argument(name):
-    if name == "mixed_precision" and torch.version.cuda and not torch.cuda.is_available():
-        return  # stock DDP cannot make its stream
     twins = Twins(ConvNet(), fuse=False)
     compare = twins.assert_same_gradients
     twins.assert_same_gradients = lambda: (dist.barrier(), compare())  # DDP's delayed allreduce
     modules = [copy.deepcopy(model.module) for model in twins]
-    twins.stock = DistributedDataParallel(modules[0], **ARGUMENTS[name](modules[0]))
-    twins.fused = arfuse.FusedDDP(modules[1], config=SMALL_GROUPS, **ARGUMENTS[name](modules[1]))
+    theirs, ours = (ARGUMENTS[name](module) for module in modules)
+    # For mixed precision DDP makes a stream, which a CUDA build cannot do without a device.
+    lacks_stream = name == "mixed_precision" and device().type == "cpu"
+    with mock.patch.object(torch, "Stream") if lacks_stream else contextlib.nullcontext():
+        twins.stock = DistributedDataParallel(modules[0], **theirs)
+        twins.fused = arfuse.FusedDDP(modules[1], config=SMALL_GROUPS, **ours)
     assert twins.fused.fusion.active == (name not in RUN_AS_STOCK)
     if name != "mixed_precision":
         twins.train(16)
@@ -187,10 +191,10 @@ def test_sync_batch_norm():
 
 @on_ranks(2)
 def test_compiled_backward_still_overlaps():
-    launched = []
+    launched, launch = [], Flat.launch_sum
 
     def note(_):
-        launched.append(len(step._running) if (step := model.fusion.engine._step) else 0)
+        launched.append(launch_sum.call_count)
 
     def backend(graph, _):
         def run(*inputs):
@@ -210,7 +214,8 @@ def test_compiled_backward_still_overlaps():
     model = torch.compile(wrapper, backend=backend)
     for _ in range(16):
         launched.clear()
-        loss_of(model(batch())).backward()
+        with mock.patch.object(Flat, "launch_sum", autospec=True, side_effect=launch) as launch_sum:
+            loss_of(model(batch())).backward()
     assert len(launched) >= 4 and launched == sorted(set(launched)), launched
 
 

@@ -188,7 +188,7 @@ def test_a_settled_step_is_the_plans_allreduces_and_nothing_else():
     with (
         mock.patch.object(dist, "all_reduce", wraps=dist.all_reduce) as all_reduce,
         mock.patch("torch_arfuse.trace.Clock.mark", side_effect=AssertionError("clock read")),
-        mock.patch.object(arfuse.kernels, "scale_cast_with_torch", side_effect=AssertionError),
+        mock.patch("torch_arfuse.kernels.scale.scale_cast_with_torch", side_effect=AssertionError),
     ):
         loss_of(model(batch())).backward()
     sent = [call.args[0] for call in all_reduce.call_args_list]

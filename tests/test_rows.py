@@ -268,10 +268,14 @@ def test_compile(method, tied, where):
     with finding_by(method):
         twins = twins_by_rows(module, tied)
     (module if where == "inside" else twins.fused).compile(backend="aot_eager")
+    scans = method == "scan" and device().type == "cpu"
     for _ in range(3):
         zero(twins)
         whole = run(twins, plain)
-    assert whole == [] or tied or method == "witness" or device().type == "cuda"
+        if tied:
+            assert whole == [1]  # its dense part, early, and no second time
+        else:
+            assert len(whole) == (0 if scans else 1)  # a witness cannot see a compiled look-up
     torch.compiler.reset()
 
 

@@ -8,11 +8,14 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed as dist
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 
 import torch_arfuse as arfuse
 from language import Language, rows_plan, tokens
 from ranks import device, on_ranks
 from torch_arfuse.comm.paths.flat import Flat
+from torch_arfuse.engine.step import Step
 from trainers import Trainers
 from twins import SMALL_GROUPS, TINY_BUCKETS, Twins, batch, loss_of, mlp, settle, stall
 
@@ -75,6 +78,33 @@ def test_delays_change_nothing_for_rows_and_a_sharded_optimizer(tied):
     trainers.assert_same_weights()
 
 
+def storages(values):
+    tensors = [leaf for leaf in tree_leaves(values) if isinstance(leaf, torch.Tensor)]
+    return {tensor.untyped_storage().data_ptr() for tensor in tensors}
+
+
+class Allocations(TorchDispatchMode):
+    """Notes each operator whose result lies in memory that it was not given."""
+
+    def __init__(self):
+        super().__init__()
+        self.operators, self.calls = [], 0
+
+    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+        result = operator(*args, **(kwargs or {}))
+        if storages(result) - storages((args, kwargs)):
+            self.operators.append(operator)
+        return result
+
+    def inside(self, method):
+        def watched(*args, **kwargs):
+            self.calls += 1
+            with self:
+                return method(*args, **kwargs)
+
+        return mock.patch.object(Step, method.__name__, watched)
+
+
 @pytest.mark.parametrize("wire_dtype", [None, torch.bfloat16], ids=str)
 @on_ranks(2, gpu=True)
 def test_a_settled_step_neither_waits_for_the_device_nor_allocates(wire_dtype):
@@ -83,13 +113,17 @@ def test_a_settled_step_neither_waits_for_the_device_nor_allocates(wire_dtype):
     settle(model)
     assert model.fusion.kernels.name == "extension", model.fusion.kernels
     x = batch()
-    loss_of(model(x)).backward()
+    with Allocations():  # the first use of a dispatch mode is slow
+        loss_of(model(x)).backward()
     if device().type == "cuda":
         torch.cuda.synchronize()
         torch.cuda._sleep(4_000_000_000)
         (still_sleeping := torch.cuda.Event()).record()
-    with mock.patch.object(torch, "empty_like", side_effect=AssertionError("a new buffer")):
+    allocations = Allocations()
+    with allocations.inside(Step.take), allocations.inside(Step.collect):
         for _ in range(3):
             loss_of(model(x)).backward()
+    assert allocations.calls == 3 * (len(model.fusion.plan.groups) + 1)
+    assert allocations.operators == []
     if device().type == "cuda":
         assert not still_sleeping.query()
