@@ -23,7 +23,7 @@ from torch_arfuse.planning.ddp import ddp_layout
 from torch_arfuse.trace import describe
 from twins import Twins, loss_of
 
-LINKS = str(Path(__file__).parent / "data" / "links_v1.json")
+LINKS = str(Path(__file__).parents[1] / "data" / "links_v1.json")
 
 
 def language():

@@ -12,7 +12,7 @@ import torch
 from torch_arfuse.planning.profile import Profile
 
 pytestmark = pytest.mark.slow
-TESTS = Path(__file__).parent
+TESTS = Path(__file__).parents[1]
 EXAMPLES = TESTS.parent / "examples"
 ON_BOTH = pytest.mark.parametrize(
     "gpu", [pytest.param(False, id="gloo"), pytest.param(True, id="nccl", marks=pytest.mark.gpu)]

@@ -11,8 +11,8 @@ from torch_arfuse.planning import CostModel, Link
 from torch_arfuse.planning.profile import Profile, ProfileError
 from twins import SMALL_GROUPS, Twins, mlp
 
-VERSION_1 = Path(__file__).parent / "data" / "links_v1.json"
-SAMPLES = Path(__file__).parents[2] / "shared" / "nccl-tests"
+VERSION_1 = Path(__file__).parents[1] / "data" / "links_v1.json"
+SAMPLES = Path(__file__).parents[3] / "shared" / "nccl-tests"
 RUN = """# nThread 1 nGpus 1 minBytes 8
 #  Rank  0 Group  0 Pid 7 on a device  0 [0x19] NVIDIA H100 80GB HBM3
 #  Rank  1 Group  0 Pid 8 on a device  1 [0x2d] NVIDIA H100 80GB HBM3

@@ -19,7 +19,7 @@ from ranks import from_every_rank, on_ranks
 from trainers import PLACES, Trainers
 from twins import SMALL_GROUPS, Branches, ConvNet, assert_close, mlp
 
-VERSION_1 = Path(__file__).parent / "data" / "optimizer_v1"
+VERSION_1 = Path(__file__).parents[1] / "data" / "optimizer_v1"
 UNUSED = {"find_unused_parameters": True}
 
 

@@ -1,7 +1,6 @@
 """ShardedOptimizer under Lightning and Hugging Face's Trainer, in whole jobs."""
 
 import pytest
-
 from test_jobs import ON_BOTH, TESTS, torchrun
 
 pytestmark = pytest.mark.slow

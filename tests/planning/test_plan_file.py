@@ -9,7 +9,7 @@ from torch_arfuse.planning import Group, Parameter, Plan, PlanError
 
 # Each file was written by Plan.save: version 1 at commit 443f5b8, version 2 at c6f91d2, and
 # plan_v2_paths.json by the release 5b4d995.
-VERSION_1 = Path(__file__).parent / "data" / "plan_v1.json"
+VERSION_1 = Path(__file__).parents[1] / "data" / "plan_v1.json"
 PLAN = Plan(
     groups=(Group(("head.bias", "head.weight")), Group(("stém.weight",))),
     parameters={

@@ -10,7 +10,7 @@ from machines import CUBE_MESH, MACHINES, matrix
 from torch_arfuse import cli
 from torch_arfuse.topology import TopologyError, load
 
-SAMPLES = Path(__file__).parents[2] / "shared" / "topologies"
+SAMPLES = Path(__file__).parents[3] / "shared" / "topologies"
 TEXT = (
     "\tGPU0\tGPU1\tGPU2\tNIC0\tCPU Affinity\tNUMA Affinity\tGPU NUMA ID\n"
     "GPU0\t X \tNV12\tSYS\tPIX\t0-23,48-71\t0\t\tN/A\n"

@@ -4,6 +4,7 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
+from test_checkpoints import assert_same_state
 from torch import nn, optim
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim.optimizer import (
@@ -13,7 +14,6 @@ from torch.optim.optimizer import (
 
 import torch_arfuse as arfuse
 from ranks import device, on_ranks
-from test_checkpoints import assert_same_state
 from torch_arfuse.sharded.divergence import checksums
 from trainers import PLACES, Trainers
 from twins import WIDTH, ConvNet, batch, loss_of, mlp

@@ -1,6 +1,6 @@
 // Runs every thread of the CUDA kernel's grid in turn, on the CPU.
-#include "../csrc/grid.h"
-#include "../csrc/rows.h"
+#include "../../csrc/grid.h"
+#include "../../csrc/rows.h"
 
 ARFUSE_EXPORT int64_t run_grid(void* dst, int dst_type, const void* src, int src_type,
                                int64_t count, double factor, int64_t threads) {
