@@ -189,7 +189,9 @@ def test_a_step_waits_once_on_the_host():
         loss = loss_of(twins.fused(batch()).float())
     with cuda_standin.counting() as counted:
         loss.backward()
-    assert counted["host_syncs"] == 1
+    with cuda_standin.counting() as one_read:
+        loss.item()
+    assert counted["host_syncs"] == one_read["host_syncs"] > 0
 
 
 @on_gpus(2)
