@@ -40,3 +40,16 @@ def test_the_probe_keeps_to_its_budget_on_any_link(bytes_per_s):
         cost = probe(Peers(dist.group.WORLD, device()), {"flat": route.launch}, 10**10, None)
     assert route.now_s < 3
     assert cost.baseline.time_s(1e9) == pytest.approx(1e9 / bytes_per_s, rel=0.1)
+
+
+@on_ranks(1)
+def test_a_long_latency_does_not_end_the_probe_before_the_bandwidth_shows():
+    now_s = [0.0]
+
+    def launch(tensor):
+        now_s[0] += 8e-3 + tensor.nbytes / 1e8
+        return mock.Mock()
+
+    with mock.patch("torch_arfuse.trace.Clock.mark", lambda _: now_s[0]):
+        cost = probe(Peers(dist.group.WORLD, device()), {"flat": launch}, 10**8, None, 0.7)
+    assert cost.baseline.time_s(1e9) == pytest.approx(10, rel=0.3)

@@ -22,6 +22,7 @@ Launch = Callable[[Tensor], Wait]
 
 _BUDGET_S = 2.0  # for each path
 _CLEAR_GAIN = 0.05  # over flat, for another path to count as faster
+_SPARE_S = 0.5  # beyond the budget, to get a last point that can be trusted
 _ROUND_S = 0.06
 _ROUNDS = 3
 _MAX_BURST = 8
@@ -104,12 +105,19 @@ def _sweep(
     _time_burst(peers, launch, [buffer[:1]])  # connections are made on first use
     expected_s = _time_burst(peers, launch, [buffer[:1]]).transfer_s
     samples: list[_Sample] = []
+    spare_s = min(budget_s, _SPARE_S)
     size_bytes = _SMALLEST_BYTES
     while True:
         burst = max(1, min(_MAX_BURST, buffer.nbytes // size_bytes, int(_ROUND_S / expected_s)))
         messages = buffer[: burst * size_bytes // 4].chunk(burst)
         rounds: list[_Sample] = []
-        while not rounds or (len(rounds) < _ROUNDS and rounds[-1].transfer_s * burst < budget_s):
+        while (
+            not rounds
+            or (len(rounds) < _ROUNDS and rounds[-1].transfer_s * burst < budget_s)
+            or (
+                len(rounds) == 1 and budget_s > -spare_s  # a stall must not be the only sample
+            )
+        ):
             for message in messages:
                 fill(message)
             rounds.append(_time_burst(peers, launch, messages))
@@ -118,7 +126,11 @@ def _sweep(
         on_size(size_bytes)
         next_bytes = min(size_bytes * _GROWTH, buffer.nbytes)
         expected_s = samples[-1].transfer_s * next_bytes / size_bytes
-        if next_bytes == size_bytes or expected_s * _ROUNDS > budget_s:
+        # The curve goes on in proportion to its last point, so that must not be all latency.
+        grows = len(samples) > 1 and samples[-1].transfer_s > 2 * samples[-2].transfer_s
+        if next_bytes == size_bytes or (
+            expected_s * _ROUNDS > budget_s and (grows or budget_s < -spare_s)
+        ):
             return samples
         size_bytes = next_bytes
 
