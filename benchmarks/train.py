@@ -67,6 +67,8 @@ def measure(name: str, device: torch.device, args: argparse.Namespace) -> dict[s
             plan = fusion.plan
             groups = f"{len(plan.groups)}, {sum(group.packed for group in plan.groups)} packed"
             results[label].update(predicted_s=plan.predicted_step_s, groups=groups)
+            if args.svg and label == OURS and dist.get_rank() == 0:
+                fusion.report(quiet=True).save_svg(args.svg / f"{name}.svg")
     if args.floor:
         timed[WIRE_ALONE] = wire = WireAlone.of(model, draw(), device)
         timed[BESIDE] = replace(wire, beside=timed[NO_COMMUNICATION])
@@ -136,6 +138,7 @@ def main() -> None:
     parser.add_argument("--floor", action="store_true", help="add the time of DDP's bytes alone")
     parser.add_argument("--precision", choices=PRECISIONS, default="bf16")
     parser.add_argument("--accumulate", type=int, default=1, metavar="MICRO_BATCHES")
+    parser.add_argument("--svg", type=Path, metavar="FOLDER", help="draw our timelines here")
     parser.add_argument("--json", type=Path, help="write every step's time here")
     args = parser.parse_args()
     if unknown := set(args.workloads) - set(WORKLOADS):

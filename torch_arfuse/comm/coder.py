@@ -93,12 +93,16 @@ class Coder:
         self._steps += 1
         return dtype in self._code.dtypes
 
+    def compares(self, device: torch.device) -> bool:
+        """Say whether the ranks compare the sizes of their messages in this step."""
+        return device.type == "cuda" or self._steps % _STEPS_BETWEEN_CHECKS == 1
+
     def send(
         self, operation: Operation, chunk: Tensor, factor: float, index: int, outcome: Outcome
     ) -> Callable[[int], Hops]:
         """Return what starts the hops of chunk number ``index``, given their tag."""
         messages = _Written(self._code, self._capacities.get(index))
-        compares = self._steps % _STEPS_BETWEEN_CHECKS == 1
+        compares = self.compares(chunk.device)
 
         def on_cpu(tag: int) -> Hops:
             for row in chunk if chunk.ndim > 1 else [chunk]:
@@ -120,8 +124,6 @@ class Coder:
 
     def learn(self, outcomes: Sequence[Outcome], on_gpu: bool) -> list[int]:
         """Take in a step's outcomes, and return the numbers of the chunks that did not fit."""
-        if not (outcomes and outcomes[0].read):
-            return []
         sent_bytes = 0.0
         for index, outcome in enumerate(outcomes):
             shares = outcome.read[:_FAILED]

@@ -98,6 +98,8 @@ class Route:
             self._lease.pipeline.submit(coder.send(operation, chunk, before, index, outcome))
             for index, (chunk, outcome) in enumerate(zip(chunks, outcomes, strict=True))
         ]
+        if not coder.compares(sent.device):
+            return Transfer(partial(wait_for, waits), sent, after)
         self._outcomes.add(partial(wait_for, waits), outcomes)
 
         def confirm() -> None:

@@ -10,7 +10,7 @@ from ..comm.probe import probe, summing
 from ..config import Config
 from ..encodings import ENCODINGS
 from ..log import announce
-from ..planning import RAW, CostModel, Gradient, Plan
+from ..planning import RAW, CostModel, Gradient, Optimal, Plan
 from ..planning.plan import ruled_out
 from ..planning.profile import Profile
 from ..planning.unmeasured import assumed_cost
@@ -63,7 +63,8 @@ def price_routes(
     routes.break_even = {}
     encodings = {}
     for name, encoding in ENCODINGS.items() if peers.size > 1 else ():
-        if not encoding.code or name in config.forbidden_encodings:
+        may_take = isinstance(config.planner_object, Optimal) or name == config.forced_encoding
+        if not (encoding.code and may_take) or name in config.forbidden_encodings:
             continue
         runs = name not in routes.unavailable
         price = price_code(peers, name, cost, gradient_bytes) if runs else None
