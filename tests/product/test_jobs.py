@@ -48,8 +48,8 @@ def test_trainer_accelerate_and_lightning(gpu, tmp_path):
 @pytest.mark.gpu
 def test_the_example_has_ddps_losses_on_nccl():
     output = torchrun(2, EXAMPLES / "train_gpt2.py", "--tiny", gpu=True)
-    stock, fused = re.findall(r"final loss (\S+)", output)
-    assert "(nccl, cuda)" in output and stock == fused
+    stock, fused, packed = re.findall(r"final loss (\S+)", output)
+    assert "(nccl, cuda)" in output and stock == fused == packed
 
 
 @pytest.mark.gpu
