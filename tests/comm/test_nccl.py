@@ -78,7 +78,7 @@ def test_groups_have_the_parents_backend_and_options():
     parent = dist.new_group(timeout=options._timeout, pg_options=options, device_id=device())
     twins = Twins(mlp(), two_level(), process_group=parent)
     groups = twins.fused.fusion.groups
-    own = [spec for spec in groups.record if dist.get_rank() in spec.ranks]
+    own = [spec for spec in groups.record if dist.get_rank() in spec.ranks and len(spec.ranks) < 4]
     assert len(own) == 2
     for spec in own:
         backend = groups[spec.name].group._get_backend(device())

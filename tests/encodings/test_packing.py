@@ -190,7 +190,7 @@ def test_a_step_waits_once_on_the_host():
     with cuda_standin.counting() as counted:
         loss.backward()
     with cuda_standin.counting() as one_read:
-        loss.item()
+        loss.detach()[None].tolist()
     assert counted["host_syncs"] == one_read["host_syncs"] > 0
 
 
