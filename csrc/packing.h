@@ -38,6 +38,9 @@ enum Low { kNoLow = 0, kMostPlainBits = 3, kDigits = 4, kFull = 5 };
 struct Scalar {
   using Lane = uint32_t;
   static constexpr int kParts = kWords;  // lanes in a plane
+  // A level that no value reaches takes no bits. So this many are run without asking whether any
+  // does, where a mispredicted branch costs more than they do.
+  static constexpr int kSureLevels = 0, kSureDigits = 0;
 
   ARFUSE_INLINE static Lane load(const void* from) {
     Lane x;
@@ -98,12 +101,13 @@ ARFUSE_INLINE int count_of(Mask mask) {
 }
 
 #ifdef __CUDA_ARCH__
-#define ARFUSE_EACH_PART(i) _Pragma("unroll") for (int i = 0; i < Isa::kParts; ++i)
+#define ARFUSE_UNROLL _Pragma("unroll")
 #elif defined(__CUDACC__)
-#define ARFUSE_EACH_PART(i) for (int i = 0; i < Isa::kParts; ++i)
+#define ARFUSE_UNROLL
 #else
-#define ARFUSE_EACH_PART(i) _Pragma("GCC unroll 16") for (int i = 0; i < Isa::kParts; ++i)
+#define ARFUSE_UNROLL _Pragma("GCC unroll 16")
 #endif
+#define ARFUSE_EACH_PART(i) ARFUSE_UNROLL for (int i = 0; i < Isa::kParts; ++i)
 
 template <class Isa>
 struct Plane {
@@ -285,7 +289,13 @@ ARFUSE_INLINE bool encode_block(const Block<Isa>& block, Out& out) {
   if (wide) put_masked<Isa>(out, exponents.any_of(2), normal);
   const uint32_t step = 2 << wide;
   Mask going = normal;
-  for (uint32_t least = step; going; least += step) {
+  ARFUSE_UNROLL
+  for (int level = 1; level <= Isa::kSureLevels; ++level) {
+    const Mask further = exponents.at_least(level * step);
+    put_masked<Isa>(out, further, going);
+    going = further;
+  }
+  for (uint32_t least = (Isa::kSureLevels + 1) * step; going; least += step) {
     const Mask further = least < 256 ? exponents.at_least(least) : 0;
     put_masked<Isa>(out, further, going);
     going = further;
@@ -293,13 +303,14 @@ ARFUSE_INLINE bool encode_block(const Block<Isa>& block, Out& out) {
 
   if (low == kDigits) {
     going = kept;
+    ARFUSE_UNROLL
     for (int digit = 0; digit < 8; ++digit) {
       const Plane<Isa>& plane = digit < 4 ? upper : lower;
       const uint32_t bit = 0x40 >> digit % 4 * 2;
       const Mask further = plane.any_of(4 * bit - 1) | (digit < 4 ? has_lower : 0);
       put_masked<Isa>(out, further, going);
       going = further;
-      if (!going) break;
+      if (digit >= Isa::kSureDigits && !going) break;
       put_masked<Isa>(out, plane.any_of(2 * bit), going);
       put_masked<Isa>(out, plane.any_of(bit), going);
     }
@@ -324,15 +335,23 @@ ARFUSE_INLINE bool decode_block(In& in, int length, Block<Isa>& block) {
   exponents.add(1, get_masked<Isa>(in, normal));
   if (flags & kWideRice) exponents.add(2, get_masked<Isa>(in, normal));
   const uint32_t step = flags & kWideRice ? 4 : 2;
-  for (Mask going = normal; (going = get_masked<Isa>(in, going));) {
+  Mask going = normal;
+  ARFUSE_UNROLL
+  for (int level = 0; level < Isa::kSureLevels; ++level) {
+    exponents.add(step, going = get_masked<Isa>(in, going));
+  }
+  while (going && (going = get_masked<Isa>(in, going))) {
     if (in.bytes_read() > length) return false;
     exponents.add(step, going);
   }
   exponents.subtract_from(largest, normal);
 
   if (low == kDigits) {
-    Mask going = kept;
-    for (int digit = 0; digit < 8 && (going = get_masked<Isa>(in, going)); ++digit) {
+    going = kept;
+    ARFUSE_UNROLL
+    for (int digit = 0; digit < 8; ++digit) {
+      going = get_masked<Isa>(in, going);
+      if (digit >= Isa::kSureDigits && !going) break;
       const uint32_t bit = 0x40 >> digit % 4 * 2;
       const Mask first = get_masked<Isa>(in, going), second = get_masked<Isa>(in, going);
       if (digit < 4) {

@@ -17,6 +17,7 @@ struct Simd {
   typedef uint32_t Lane __attribute__((vector_size(kLaneBytes)));
   typedef float Floats __attribute__((vector_size(kLaneBytes)));
   static constexpr int kParts = kBlockValues / kLaneBytes;
+  static constexpr int kSureLevels = 6, kSureDigits = 4;
 
   ARFUSE_INLINE static Lane load(const void* from) {
     Lane x;
