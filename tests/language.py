@@ -71,8 +71,13 @@ def finding_by(method):
 
 
 def slow_link():
+    """Packing is not offered on it, because its own probe would find the real, fast link."""
     cost = CostModel({"flat": Link.assumed(1e-5, 1e6)})
-    return mock.patch("torch_arfuse.lifecycle.preparation.probe", return_value=cost)
+    return mock.patch.multiple(
+        "torch_arfuse.lifecycle.preparation",
+        probe=mock.Mock(return_value=cost),
+        price_code=mock.Mock(return_value=None),
+    )
 
 
 @contextlib.contextmanager
