@@ -7,7 +7,8 @@ how much they needed. If anything did not fit, the chunk stays as it was, and is
 """
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
+from typing import cast
 
 import torch
 from torch import Tensor
@@ -15,7 +16,7 @@ from torch import Tensor
 from .. import kernels
 from ..encodings import Code
 from .groups import Communicator
-from .pipeline import Hops
+from .pipeline import Hops, Wait
 from .wire import Messages, Wire
 
 Operation = Callable[[Tensor, int, Messages], Hops]
@@ -72,8 +73,8 @@ class Outcome:
     """What the ranks have agreed about one chunk."""
 
     size_bytes: int
-    needs: list[Tensor] = field(default_factory=list)
-    """Holds the tensor of ``_Written.most_needed`` once the chunk has ended, if they compared."""
+    needs: Tensor | None = None
+    """The largest ``_Written.most_needed`` of any rank, once the chunk has ended."""
     read: Sequence[float] = ()
 
 
@@ -111,12 +112,12 @@ class Coder:
             if compares:
                 rows = messages.most_needed(chunk.device).repeat(self._everyone.size, 1)
                 yield from Wire(self._everyone, tag).all_gather(rows.unbind())
-                outcome.needs.append(rows.amax(0))
+                outcome.needs = rows.amax(0)
 
         def on_gpu(tag: int) -> Hops:
             copy = torch.mul(chunk, factor, out=chunk.new_empty(chunk.shape))
             yield from operation(copy, tag, messages)
-            outcome.needs.append(needs := messages.most_needed(chunk.device))
+            outcome.needs = needs = messages.most_needed(chunk.device)
             yield self._everyone.all_reduce(needs, torch.distributed.ReduceOp.MAX)
             torch.where(needs[_FAILED] > 0, chunk, copy, out=chunk)
 
@@ -144,16 +145,16 @@ class Outcomes:
     """Brings the outcomes of all of a step's chunks to the host at once, with one wait."""
 
     def __init__(self) -> None:
-        self._unread: list[tuple[Callable[[], object], Sequence[Outcome]]] = []
+        self._unread: list[tuple[Wait, Sequence[Outcome]]] = []
 
-    def add(self, wait: Callable[[], object], outcomes: Sequence[Outcome]) -> None:
+    def add(self, wait: Wait, outcomes: Sequence[Outcome]) -> None:
         self._unread.append((wait, outcomes))
 
     def read(self) -> None:
         unread, self._unread = self._unread, []
         for wait, _ in unread:
             wait()
-        if known := [outcome for _, outcomes in unread for outcome in outcomes if outcome.needs]:
-            rows = torch.stack([outcome.needs[0] for outcome in known]).tolist()
+        if known := [outcome for _, outcomes in unread for outcome in outcomes]:
+            rows = torch.stack([cast(Tensor, outcome.needs) for outcome in known]).tolist()
             for outcome, row in zip(known, rows, strict=True):
                 outcome.read = row

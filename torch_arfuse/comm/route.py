@@ -98,16 +98,17 @@ class Route:
             self._lease.pipeline.submit(coder.send(operation, chunk, before, index, outcome))
             for index, (chunk, outcome) in enumerate(zip(chunks, outcomes, strict=True))
         ]
+        wait = partial(wait_for, waits)
         if not coder.compares(sent.device):
-            return Transfer(partial(wait_for, waits), sent, after)
-        self._outcomes.add(partial(wait_for, waits), outcomes)
+            return Transfer(wait, sent, after)
+        self._outcomes.add(wait, outcomes)
 
         def confirm() -> None:
             self._outcomes.read()
             for index in coder.learn(outcomes, sent.is_cuda):
                 waits.append(self._send_plain(operation, None, chunks[index].mul_(before)))
 
-        return Transfer(partial(wait_for, waits), sent, after, confirm)
+        return Transfer(wait, sent, after, confirm)
 
     def _send_plain(self, operation: Operation, launch: _Launch | None, values: Tensor) -> Wait:
         if launch and (wait := launch(values)):

@@ -88,6 +88,11 @@ def result_sizes(node: Any) -> list[tuple[tuple[int, ...], int]]:
     return sizes
 
 
+def is_checkpoints(hook: object) -> bool:
+    """Say whether a saved-tensor hook is that of non-reentrant activation checkpointing."""
+    return getattr(hook, "__module__", "") == "torch.utils.checkpoint"
+
+
 def saving(node: Any) -> tuple[bool, bool]:
     """Say, without unpacking, if ``node`` saves tensors and if a checkpoint recomputes them."""
     names = () if is_function(node) else _saved_names(type(node))  # type: ignore[arg-type]
@@ -97,7 +102,7 @@ def saving(node: Any) -> tuple[bool, bool]:
         except RuntimeError:  # a list that an earlier backward has freed
             break
         if hook is not None:
-            return True, getattr(hook, "__module__", "") == "torch.utils.checkpoint"
+            return True, is_checkpoints(hook)
     return bool(names), False
 
 

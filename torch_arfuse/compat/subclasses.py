@@ -8,6 +8,8 @@ import torch
 from torch import Tensor
 from torch.utils._python_dispatch import _disable_current_modes as without_dispatch_modes
 
+from .autograd import is_checkpoints
+
 _T = TypeVar("_T", bound=Tensor)
 
 
@@ -45,7 +47,7 @@ def saved_tensors_hook() -> Callable[..., Any] | None:
 
 def in_checkpoint() -> bool:
     """Say whether the code runs under non-reentrant activation checkpointing."""
-    return getattr(saved_tensors_hook(), "__module__", "") == "torch.utils.checkpoint"
+    return is_checkpoints(saved_tensors_hook())
 
 
 def version_of(tensor: Tensor) -> int:

@@ -32,8 +32,11 @@ class Agreement:
         self.restart()
 
     def restart(self) -> None:
-        self._operators, self._count, self._latest = hashlib.sha256(), 0, "none"
+        self._forget_operators()
         self._broken = False
+
+    def _forget_operators(self) -> None:
+        self._operators, self._count, self._latest = hashlib.sha256(), 0, "none"
 
     def note(self, operator: str) -> None:
         """Add an operator to those that the next check compares."""
@@ -72,7 +75,7 @@ class Agreement:
             self._broken = False
             return ""
         everyone = self._peers.gather(facts)
-        self._operators, self._count, self._latest = hashlib.sha256(), 0, "none"
+        self._forget_operators()
         for rule in dict.fromkeys(rule for theirs in everyone for rule in theirs):
             first, *others = (theirs.get(rule) or "nothing" for theirs in everyone)
             for rank, other in enumerate(others, start=1):

@@ -73,9 +73,8 @@ def admit(plan: Plan, facts: Facts) -> Plan:
     for route, because in facts.closed_routes.items():
         plan = plan.without(route, because)
     tied = [g for g in plan.groups if g.dense_part_before is not None]
-    if (
-        facts.shared_backward and tied
-    ):  # a stage that goes ahead is launched whenever this rank has it
+    # A stage that goes ahead is launched whenever this rank has it.
+    if facts.shared_backward and tied:
         plan = replace(
             plan,
             groups=tuple(g.without(g.route) if g in tied else g for g in plan.groups),

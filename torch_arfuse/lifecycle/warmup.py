@@ -15,7 +15,6 @@ from typing import TypeVar
 import torch
 from torch import Tensor
 
-from ..comm import PATHS
 from ..comm.code_probe import measured_shares, sample_of, unpriced
 from ..comm.peers import Peers
 from ..compat import DdpInternals, label
@@ -208,7 +207,7 @@ class Warmup:
 
     def _from_estimates(self, graph: BackwardGraph, encoding: str) -> Problem:
         route = self._config.route
-        path = route if route in PATHS and route in self._routes.open else FLAT
+        path = route if route in self._routes.open else FLAT
         cost = assumed_cost(self._peers.device.type, self._config.wire_dtype_name, path)
         cost = replace(self._with_forced(cost, encoding), forced=path)
         problem = self._problem(graph, cost, self._offers(graph, None), measured=False)
