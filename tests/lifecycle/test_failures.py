@@ -15,7 +15,7 @@ import torch.distributed as dist
 import torch_arfuse as arfuse
 from language import Language, tokens
 from ranks import CONTEXT, on_ranks, threads_and_files
-from torch_arfuse.comm import probe
+from torch_arfuse.probing import links as probe
 from trainers import Trainers
 from twins import TINY_BUCKETS, Twins, buckets_of, loss_of, mlp
 

@@ -69,10 +69,10 @@ def _measure(peers: "Peers", seconds: float) -> Profile:
     import torch
 
     from ..comm import Routes
-    from ..comm import probe as probing
     from ..comm.discovery import discover
     from ..comm.groups import Lease
     from ..lifecycle.preparation import progress_between_timings, sweep_shown
+    from ..probing import links as probing
 
     topology = discover(peers, None)
     routes = Routes(topology, Lease(peers))

@@ -8,11 +8,6 @@ import torch
 import torch.distributed as dist
 
 from ..compat import collectives_launched, let_gloo_finish_before_exit
-from ..planning import PlanError
-from ..planning.profile import ProfileError
-from ..topology import TopologyError
-
-_ERRORS = {kind.__name__: kind for kind in (PlanError, ProfileError, TopologyError, TypeError)}
 
 
 class Peers:
@@ -48,17 +43,20 @@ class Peers:
         dist.all_gather(messages, message, group=self.group)
         return [self._decode(message) for message in messages]
 
-    def unanimous(self, value: Any, failure: Exception | None, kind: type[Exception]) -> list[Any]:
+    def unanimous(
+        self, value: Any, failure: Exception | None, *kinds: type[Exception]
+    ) -> list[Any]:
         """Gather every rank's value, unless some rank has failed. Then raise on every rank.
 
-        Each raises the failure's own class if that is one of ours, and otherwise ``kind``.
+        Each raises the failure's own class if that is one of ``kinds``, and otherwise the first.
         """
         report = failure and [type(failure).__name__, str(failure)]
         values, reports = zip(*self.gather([value, report]), strict=True)
         if failed := [rank for rank, theirs in enumerate(reports) if theirs]:
             name, text = reports[failed[0]]
             where = "" if len(failed) == self.size else f"on rank {failed[0]}: "
-            raise _ERRORS.get(name, kind)(where + text) from failure
+            kind = next((kind for kind in kinds if kind.__name__ == name), kinds[0])
+            raise kind(where + text) from failure
         return list(values)
 
     def _reduce(self, values: Sequence[float], op: Any) -> list[float]:

@@ -5,7 +5,7 @@ from collections.abc import Collection, Mapping
 import torch
 
 from ..encodings import ENCODINGS, Cast
-from ..planning import FLAT, RAW
+from ..names import FLAT, RAW
 from ..topology import Topology
 from .coder import Outcomes
 from .groups import GroupError, Lease

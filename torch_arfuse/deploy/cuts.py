@@ -8,9 +8,9 @@ import torch.distributed as dist
 from torch import Tensor
 
 from ..comm.peers import Peers
-from ..comm.probe import probe
 from ..planning import FLAT, Link
 from ..planning.unmeasured import assumed_cost
+from ..probing.links import probe
 from .choose import Candidate, cheapest
 from .part import Range, shares
 from .recording import Recording

@@ -16,7 +16,7 @@ from ..payloads import PAYLOADS
 from ..planning import Gradient, Plan, PlanError
 from ..planning.profile import Profile, ProfileError
 from ..switch import is_off
-from ..topology import Topology
+from ..topology import Topology, TopologyError
 from .obstacles import SWITCHED_OFF, comm_hook_obstacle
 
 
@@ -58,7 +58,7 @@ def agree(
     except Exception as error:  # whatever it is, the other ranks are waiting to hear
         failure = ConfigError(error) if isinstance(error, TypeError) else error
 
-    everyone = peers.unanimous(mine, failure, ConfigError)
+    everyone = peers.unanimous(mine, failure, ConfigError, PlanError, ProfileError, TopologyError)
     if {} in everyone:
         return Agreement(SWITCHED_OFF + (f" on rank {everyone.index({})}" if any(everyone) else ""))
     for rank, theirs in enumerate(everyone):

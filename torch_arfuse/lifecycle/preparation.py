@@ -8,8 +8,6 @@ from dataclasses import replace
 import torch.distributed as dist
 
 from ..comm import PATHS, Peers, Routes
-from ..comm.code_probe import price_code, unpriced, with_links
-from ..comm.probe import LARGEST_BYTES, probe, summing
 from ..config import Config
 from ..encodings import ENCODINGS
 from ..log import announce
@@ -17,6 +15,8 @@ from ..planning import RAW, CostModel, Gradient, Optimal, Plan
 from ..planning.plan import ruled_out
 from ..planning.profile import Profile
 from ..planning.unmeasured import assumed_cost
+from ..probing.codes import price_code, unpriced, with_links
+from ..probing.links import LARGEST_BYTES, probe, summing
 from ..progress import Show, progress
 
 _BAR_DELAY_S = 2.0  # most probes are over by then

@@ -15,7 +15,6 @@ from typing import TypeVar
 import torch
 from torch import Tensor
 
-from ..comm.code_probe import measured_shares, sample_of, unpriced
 from ..comm.peers import Peers
 from ..compat import DdpInternals, label
 from ..config import Config
@@ -28,6 +27,7 @@ from ..planning.schedule import Schedule
 from ..planning.slowdown import fit_slowdown
 from ..planning.stages import Offer
 from ..planning.unmeasured import assumed_cost
+from ..probing.codes import measured_shares, sample_of, unpriced
 from ..trace import Recorder, Step, Tracer
 from . import timings, trial
 from .admission import Facts, admit_offer

@@ -7,13 +7,9 @@ from functools import reduce
 import numpy as np
 from numpy.typing import ArrayLike
 
+from ..names import FLAT, RAW
 from .graph import Gradient
 from .link import Floats, Link
-
-FLAT = "flat"
-"""DDP's own path, which every process group has: one allreduce over all ranks."""
-RAW = "raw"
-"""DDP's own encoding: the values as they are."""
 
 _REAL_ITEMSIZE = {
     "float16": 2,

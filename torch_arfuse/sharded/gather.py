@@ -12,10 +12,8 @@ import torch
 from torch import Tensor, nn
 
 from .. import compat
-from ..comm.code_probe import measured_shares, sample_of
 from ..comm.peers import Peers
 from ..comm.pipeline import Wait
-from ..comm.probe import probe
 from ..compat import weight_guard
 from ..compat.weight_guard import Guard
 from ..encodings import ENCODINGS
@@ -24,6 +22,8 @@ from ..log import announce
 from ..planning import FLAT, RAW, BackwardGraph, BySize, Group, Layout, Parameter, Plan
 from ..planning.gather import gather_plan
 from ..planning.unmeasured import assumed_cost
+from ..probing.codes import measured_shares, sample_of
+from ..probing.links import probe
 from ..trace import Clock, describe
 from .arrival import Arrival
 from .channel import Channel

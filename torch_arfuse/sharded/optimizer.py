@@ -195,7 +195,7 @@ class ShardedOptimizer(Optimizer):
         except Exception as error:
             failure = error
         names = list(self._updater.names.values())
-        everyone = self._peers.unanimous([names, self._overlap], failure, ValueError)
+        everyone = self._peers.unanimous([names, self._overlap], failure, ValueError, TypeError)
         for rank, arguments in enumerate(everyone):
             if arguments != everyone[0]:
                 raise ValueError(

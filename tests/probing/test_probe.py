@@ -6,7 +6,7 @@ import torch.distributed as dist
 
 from ranks import assert_same_on_every_rank, device, on_ranks
 from torch_arfuse.comm.peers import Peers
-from torch_arfuse.comm.probe import probe
+from torch_arfuse.probing.links import probe
 
 
 @on_ranks(2, 3, gpu=True)

@@ -8,14 +8,14 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from ..comm.peers import Peers
+from ..comm.routes import Routes
 from ..encodings import ENCODINGS, Code
 from ..planning import CostModel, Link
 from ..planning.cost import EncodingCost
 from ..planning.unmeasured import HOST_WAIT_S
 from ..trace import Clock, dtype_name
-from .peers import Peers
-from .probe import probe_buffer, probe_link, summing
-from .routes import Routes
+from .links import probe_buffer, probe_link, summing
 
 _BUDGET_S = 0.6  # for all paths together
 _SAMPLE_VALUES = {"cpu": 2**18, "cuda": 2**21}

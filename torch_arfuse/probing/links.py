@@ -10,12 +10,12 @@ import torch
 from torch import Tensor
 
 from .. import kernels
+from ..comm.peers import Peers
+from ..comm.pipeline import Wait, wait_for
+from ..comm.route import Route
 from ..planning import FLAT, CostModel, Link
 from ..planning.unmeasured import assumed_cost
 from ..trace import Clock, dtype_name
-from .peers import Peers
-from .pipeline import Wait, wait_for
-from .route import Route
 
 Launch = Callable[[Tensor], Wait]
 """Starts one collective on a buffer."""
