@@ -54,6 +54,7 @@ WITHOUT_DDP_S, ON_8_GPUS_S = 0.097, 0.104
 SLOW_LINKS = {
     "2 hosts, A10G, TCP": (2, 2, 0.8e9, "a10g"),
     "4 RTX 4090, PCIe": (4, 1, 2.6e9, "4090"),
+    "4 RTX 4090, fast PCIe": (4, 1, 18e9, "4090"),
     "8 RTX 4090, PCIe": (8, 1, 15e9, "4090"),
 }
 

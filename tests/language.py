@@ -11,6 +11,7 @@ from torch.utils.checkpoint import checkpoint
 import torch_arfuse as arfuse
 from ranks import assert_same_on_every_rank, device
 from torch_arfuse import compat
+from torch_arfuse.lifecycle.codes import Codes
 from torch_arfuse.planning import CostModel, Link, Parameter
 from torch_arfuse.trace import describe
 from twins import WIDTH, Twins, mlp
@@ -61,14 +62,15 @@ def twins_by_rows(module, tied, wire_dtype=None, dense_part_before=1, **kwargs):
     return Twins(module, arfuse.Config(plan=plan, wire_dtype=wire_dtype), **kwargs)
 
 
+@contextlib.contextmanager
 def slow_link(latency_s=1e-5):
-    """Packing is not offered on it, because its own probe would find the real, fast link."""
+    """Packing is not offered on it, so that it hides no other choice of the planner's."""
     cost = CostModel({"flat": Link.assumed(latency_s, 1e6)})
-    return mock.patch.multiple(
-        "torch_arfuse.lifecycle.preparation",
-        probe=mock.Mock(return_value=cost),
-        price_code=mock.Mock(return_value=None),
-    )
+    with (
+        mock.patch("torch_arfuse.lifecycle.preparation.probe", return_value=cost),
+        mock.patch.object(Codes, "weigh", lambda codes: codes.names.clear()),
+    ):
+        yield
 
 
 @contextlib.contextmanager

@@ -4,6 +4,7 @@ import logging
 from collections.abc import Iterator
 from dataclasses import replace
 
+from .encodings import ENCODINGS
 from .lifecycle.life import LifeCycle, State
 from .log import announce
 from .planning import BackwardGraph, CostModel, Plan
@@ -79,11 +80,13 @@ class Fusion(LifeCycle):
             return Settling(
                 untried="Still checking the saved plan" if self.plan else "Still planning"
             )
-        if plan.groups != self._settling.groups:
-            return replace(
-                self._settling, trial=None, untried="The plan was changed for a CUDA graph"
-            )
-        return self._settling
+        because = self._unused_codes | self._routes.closed_because
+        unused = {n: because[n] for n in ENCODINGS if n in because and n not in plan.choices}
+        settling = replace(self._settling, unused=unused)
+        if plan.groups != settling.groups:
+            cause = self.extension.name if self.extension else "a CUDA graph"
+            return replace(settling, trial=None, untried=f"The plan was changed for {cause}")
+        return settling
 
     def _remarks(self, recorded: bool) -> Iterator[str]:
         if self.active:

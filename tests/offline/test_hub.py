@@ -65,6 +65,15 @@ def test_a_slow_link_is_packed(tmp_path):
     assert "packed" in {group["encoding"] for group in data["groups"]}
 
 
+@pytest.mark.parametrize(("gpus", "path"), [(1, "flat"), (4, "two-level"), (8, "two-level")])
+def test_several_gpus_on_a_host_pack_on_the_two_level_path(tmp_path, gpus, path):
+    target = saved(tmp_path, **GPT2 | {"n_embd": 1024, "vocab_size": 99})
+    cluster = "--device", "4090", "--nodes", 2, "--gpus", gpus, "--network-gbps", 10
+    data = figures(target, *TEXT, "--autocast", *cluster)
+    assert data["baselines"]["ddp"] > 1.3 * data["predicted_step_s"]
+    assert {group["path"] for group in data["groups"] if group["encoding"] == "packed"} == {path}
+
+
 @pytest.mark.parametrize(
     ("config", "arguments", "message"),
     [

@@ -17,6 +17,7 @@ from torch_arfuse.planning import (
     TailBudget,
     simulate,
 )
+from torch_arfuse.planning.cost import EncodingCost, PathCost
 from torch_arfuse.planning.slowdown import fit_slowdown
 from torch_arfuse.planning.unmeasured import assumed_cost, safest_layout
 
@@ -112,6 +113,19 @@ def test_a_lucky_timing_does_not_make_splitting_pay():
 @pytest.mark.parametrize("seed", range(150))
 def test_optimal_equals_brute_force(seed):
     graph, cost = random_case(seed, count=1 + seed % 9)
+    step_s = simulate(graph, cost, Optimal().layout(graph, cost)).step_s
+    assert step_s == pytest.approx(brute_force_s(graph, cost), rel=1e-9)
+
+
+@pytest.mark.parametrize("seed", range(60))
+def test_optimal_equals_brute_force_in_a_code(seed):
+    graph, cost = random_case(seed, count=1 + seed % 9)
+    choice = random.Random(-seed)
+    shares = {name: choice.uniform(0.2, 1.1) for name in graph.by_name}
+    s_per_byte = cost.baseline.s_per_byte * 10 ** choice.uniform(-2, 0.3)
+    path = PathCost(cost.baseline, shares, s_per_byte, choice.choice((0, 0.02, 0.3)))
+    code = EncodingCost(frozenset(["float32", "float16"]), shares, {"flat": path})
+    cost = replace(cost, encodings={"code": code}, encoding="code")
     step_s = simulate(graph, cost, Optimal().layout(graph, cost)).step_s
     assert step_s == pytest.approx(brute_force_s(graph, cost), rel=1e-9)
 

@@ -116,7 +116,11 @@ def test_a_plan_that_was_not_compared_claims_no_gain(how):
     while not model.fusion.settled:
         loss_of(model(tokens())).backward()
     verdict = verdict_of(model)
-    assert how in verdict and verdict.endswith(". Nothing was compared with stock DDP.")
+    assert (
+        how in verdict
+        and ". Nothing was compared with stock DDP." in verdict
+        and " -> " not in verdict
+    )
     model.fusion.close()
     assert verdict_of(model) == "Running as stock DDP, because the fusion was closed."
 

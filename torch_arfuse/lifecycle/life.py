@@ -4,6 +4,7 @@ import enum
 import logging
 from collections.abc import Callable, Iterator
 from dataclasses import replace
+from itertools import starmap
 from typing import Any, ClassVar, Protocol
 
 import torch
@@ -22,6 +23,7 @@ from ..log import announce
 from ..payloads import PAYLOADS
 from ..planning import RAW, CostModel, Plan
 from ..planning.choice import Problem
+from ..planning.plan import ruled_out
 from ..trace import describe
 from ..weak import weakly
 from .admission import Facts, admit, needs_a_step
@@ -79,6 +81,7 @@ class LifeCycle:
         self._problem: Problem | None = None
         self._warmup: Warmup | None = None
         self._facts = Facts()
+        self._unused_codes: dict[str, str] = {}
         # What has run since the last synchronised backward: a forward outside no_sync, one inside.
         self._awaiting_backward = self._accumulating = False
         self._is_captured = False
@@ -113,6 +116,7 @@ class LifeCycle:
             agreed.saved_plan, config, self._gradients
         ):
             self._routes.keep(saved_plan.choices)
+            self._routes.connect(saved_plan.ways)
         else:
             with internals.lending_bucket_memory():
                 probed = self._price_routes(agreed.deterministic)
@@ -174,6 +178,14 @@ class LifeCycle:
             self.internals.restore_stock_reducer()
             self.internals.resume_step(self._accumulating, self._awaiting_backward)
             self._progress.poll()
+
+    def before_sharding(self) -> None:
+        """Get the routes ready for reduce-scatters, and drop any that cannot be. A collective."""
+        self._routes.talk_directly()
+        if self._routes.connect(scatters=True) and self.plan:
+            self.plan = self._admitted(self.plan)
+            if self._state is State.SETTLED:
+                self.engine.use(self.plan.groups, Mode.SETTLED)
 
     def check_join(self, joined: bool) -> None:
         if self.extension and self.internals.lets_ranks_leave:
@@ -356,6 +368,9 @@ class LifeCycle:
             is_saved = self._warmup is None
             self._end_warmup()
             self.plan = plan = self._admitted(finished.value)
+            if not is_saved:  # the planner did without these, so admission had nothing to note
+                closed = starmap(ruled_out, self._routes.closed_because.items())
+                self.plan = plan = replace(plan, notes=tuple(dict.fromkeys([*plan.notes, *closed])))
             if plan.groups:
                 self._use(plan)
             self._routes.keep(
@@ -376,6 +391,7 @@ class LifeCycle:
     def _end_warmup(self) -> None:
         if warmup := self._warmup:
             self._problem, self.trial, self._facts = warmup.problem, warmup.trial, warmup.facts
+            self._unused_codes = warmup.codes.unused
             warmup.close()
         self._steps.close()
         self._observer.stop()

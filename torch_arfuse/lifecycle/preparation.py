@@ -1,26 +1,25 @@
-"""Opening the paths that a plan may choose, and pricing them and the encodings. A collective."""
+"""Opening the paths that a plan may choose, and pricing them. A collective."""
 
 import contextlib
 import logging
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
 import torch.distributed as dist
 
 from ..comm import PATHS, Peers, Routes
 from ..config import Config
-from ..encodings import ENCODINGS
 from ..log import announce
-from ..planning import RAW, CostModel, Gradient, Optimal, Plan
+from ..planning import RAW, CostModel, Gradient, Plan
 from ..planning.plan import ruled_out
 from ..planning.profile import Profile
 from ..planning.unmeasured import assumed_cost
-from ..probing.codes import price_code, unpriced, with_links
+from ..probing.codes import unpriced
 from ..probing.links import LARGEST_BYTES, probe, summing
+from ..probing.traffic import Machine
 from ..progress import Show, progress
 
 _BAR_DELAY_S = 2.0  # most probes are over by then
-_PATHS_SHARE = 0.75  # of the bar; the rest is for the encodings
 
 
 def as_configured(plan: Plan, config: Config, gradients: Sequence[Gradient]) -> Plan:
@@ -44,18 +43,32 @@ def price_routes(
     gradient_bytes: int,
     deterministic: bool,
 ) -> CostModel | None:
-    """Return None if no clock may be used."""
+    """Return None if no clock may be used. The cost may have paths that are closed again."""
     wanted = [config.route]
     if config.route not in PATHS and not deterministic:
-        wanted = [r for r in routes.promising() if profile is None or r in profile.cost.links]
-    in_use = routes.kept
-    routes.keep({*in_use, *wanted, config.forced_encoding})
+        wanted = routes.promising()
+    in_use, forced = routes.kept, config.forced_encoding
+    routes.keep({*in_use, config.route, forced, *(wanted if profile is None else ())})
     if peers.rank == 0 and (because := routes.closed_because.get(config.route)):
         announce(logging.WARNING, ruled_out(config.route, because))
     if deterministic:
         return None
-    with progress_between_timings(peers, _BAR_DELAY_S) as show:
-        return _priced(routes, peers, config, profile, gradient_bytes, in_use, show)
+    if profile is None:
+        launches = {path: summing(routes.new(path, narrow=False)) for path in routes.open}
+        largest_bytes = min(gradient_bytes, LARGEST_BYTES[peers.device.type])
+        with progress_between_timings(peers, _BAR_DELAY_S) as show:
+            on_size = sweep_shown(show, list(launches), largest_bytes)
+            cost = probe(peers, launches, gradient_bytes, config.wire_dtype_object, None, on_size)
+    else:
+        cost = Machine.of(routes.topology, peers.device.type == "cuda").with_estimates(profile.cost)
+        paths = [*routes.open, *(path for path in wanted if path in cost.links)]
+        links = {path: cost.links.get(path, cost.baseline) for path in paths}
+        cost = replace(cost, links=links, wire_dtype=config.wire_dtype_name)
+    # A NCCL communicator holds hundreds of megabytes, so a path that cannot win ends before the
+    # first forward. Those that the present plan runs on stay until the next one has settled.
+    useful = {path for path, link in cost.links.items() if link.beats(cost.baseline)}
+    routes.keep({config.route, forced, *in_use, *useful} - routes.closed_because.keys())
+    return cost
 
 
 @contextlib.contextmanager
@@ -71,57 +84,12 @@ def progress_between_timings(peers: Peers, delay_s: float) -> Iterator[Show]:
         yield show_and_meet
 
 
-def sweep_shown(
-    show: Show, paths: Sequence[str], largest_bytes: int, share: float = 1.0
-) -> Callable[[str, int], None]:
-    """Return an ``on_size`` for the probe, which fills this ``share`` of a bar."""
+def sweep_shown(show: Show, paths: Sequence[str], largest_bytes: int) -> Callable[[str, int], None]:
+    """Return an ``on_size`` for the probe, which fills a bar."""
 
     def on_size(path: str, size_bytes: int) -> None:
         # Sizes grow fourfold, and the small ones take far longer than their bytes would suggest.
         swept = (size_bytes / max(size_bytes, largest_bytes)) ** 0.25
-        show(f"timing the {path} path", share * (paths.index(path) + swept) / len(paths))
+        show(f"timing the {path} path", (paths.index(path) + swept) / len(paths))
 
     return on_size
-
-
-def _priced(
-    routes: Routes,
-    peers: Peers,
-    config: Config,
-    profile: Profile | None,
-    gradient_bytes: int,
-    in_use: Collection[str],
-    show: Show,
-) -> CostModel:
-    if profile is None:
-        launches = {path: summing(routes.new(path, narrow=False)) for path in routes.open}
-        largest_bytes = min(gradient_bytes, LARGEST_BYTES[peers.device.type])
-        on_size = sweep_shown(show, list(launches), largest_bytes, _PATHS_SHARE)
-        cost = probe(peers, launches, gradient_bytes, config.wire_dtype_object, None, on_size)
-    else:
-        links = {r: profile.cost.links.get(r, profile.cost.baseline) for r in routes.open}
-        cost = replace(profile.cost, links=links, wire_dtype=config.wire_dtype_name)
-    # A NCCL communicator holds hundreds of megabytes, so a path that cannot win ends before the
-    # first forward. Those that the present plan runs on stay until the next one has settled.
-    useful = {path for path, link in cost.links.items() if link.beats(cost.baseline)}
-    routes.keep(
-        {config.route, config.forced_encoding, *in_use, *useful} - routes.closed_because.keys()
-    )
-    cost = replace(cost, links={r: link for r, link in cost.links.items() if r in routes.open})
-    routes.break_even = {}
-    encodings = {}
-    for name, encoding in ENCODINGS.items() if peers.size > 1 else ():
-        may_take = isinstance(config.planner_object, Optimal) or name == config.forced_encoding
-        if not (encoding.code and may_take) or name in config.forbidden_encodings:
-            continue
-        runs = name not in routes.unavailable
-        price = price_code(peers, name, cost, gradient_bytes) if runs else None
-        if runs and price is None:
-            continue
-        show(f"timing the {name} encoding", _PATHS_SHARE)
-        routes.keep({*routes.kept, name})
-        if name not in routes.closed_because and price:
-            encodings[name] = (
-                price if profile else with_links(price, peers, routes, name, gradient_bytes)
-            )
-    return replace(cost, encodings=encodings)

@@ -7,6 +7,7 @@ from statistics import median
 
 from ..comm.peers import Peers
 from ..planning import BackwardGraph
+from ..planning.schedule import Schedule
 from ..trace import Clock, Mark, Step, with_unused
 from .estimate import Difference
 
@@ -95,6 +96,15 @@ def pool_works(
 def pool_outside_s(peers: Peers, steps: Sequence[Step]) -> float:
     clock = Clock(peers.device)
     return _median(_longest(peers, steps, lambda s: clock.between_s(s.start, s.forward_end)))
+
+
+def pool_exposed_share(peers: Peers, steps: Sequence[Sequence[Schedule]]) -> float:
+    """Return the share of a typical step that waits for the link, on the rank that waited least.
+
+    Each step comes as its schedule, or as nothing if this rank could not time it.
+    """
+    negated = peers.max([-step[0].exposed_share if step else _NOT_SEEN for step in steps])
+    return median([-share for share in negated if share != _NOT_SEEN] or [0.0])
 
 
 def pool_backward_s(peers: Peers, steps: Sequence[Step]) -> list[float]:

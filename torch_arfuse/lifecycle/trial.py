@@ -1,5 +1,6 @@
 """The trial: a plan against stock DDP, on pairs of real steps."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from statistics import median
@@ -11,7 +12,7 @@ TURN_STEPS = 4
 """Each side runs this many steps in a row. The first is on new buckets, and does not count."""
 ROUND = (True,) * TURN_STEPS + (False,) * TURN_STEPS
 """Which steps run the plan."""
-MAX_ROUNDS = 3
+MOST_STEPS = 3 * len(ROUND)
 
 # In standard errors: enough to keep a plan at the end, and enough to stop early either way.
 _CLEAR = 2.0
@@ -53,6 +54,13 @@ class Trial:
     @property
     def plan_wins(self) -> bool:
         return self.is_clear and self.saved_s > 0
+
+    def beats(self, other: "Trial") -> bool:
+        """Say whether this plan has won, and beyond the noise saves more than another that has."""
+        error_s = math.hypot(self.error_s, other.error_s)
+        return self.plan_wins and (
+            not other.plan_wins or self.saved_s - other.saved_s > _CLEAR * error_s
+        )
 
     def __str__(self) -> str:
         verb = "saved" if self.saved_s >= 0 else "lost"

@@ -9,28 +9,26 @@ import math
 from collections.abc import Generator, Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 from functools import partial
-from itertools import cycle, starmap
+from itertools import chain, cycle
 from typing import TypeVar
 
 import torch
-from torch import Tensor
 
 from ..comm.peers import Peers
 from ..compat import DdpInternals, label
 from ..config import Config
-from ..encodings import Cast, Encoding
 from ..engine import Engine, Mode
 from ..planning import FLAT, RAW, BackwardGraph, CostModel, Gradient, Group, Optimal, Plan
-from ..planning.choice import Problem
-from ..planning.plan import ruled_out
+from ..planning.choice import WORTH_AN_ENCODING, Problem
 from ..planning.schedule import Schedule
-from ..planning.slowdown import fit_slowdown
+from ..planning.slowdown import fit_links, fit_slowdown
 from ..planning.stages import Offer
 from ..planning.unmeasured import assumed_cost
-from ..probing.codes import measured_shares, sample_of, unpriced
+from ..probing.codes import unpriced
 from ..trace import Recorder, Step, Tracer
 from . import timings, trial
 from .admission import Facts, admit_offer
+from .codes import TRIED_FROM, Codes
 from .decider import Decider
 from .observer import Observer
 
@@ -76,6 +74,7 @@ class Warmup:
         device_type = self._peers.device.type
         self.tracer: Tracer | None = Tracer(internals.ddp.module, gradients, device_type)
         self.facts = Facts()
+        self.codes = Codes(self._peers, self._routes, config, gradients)
         self.problem: Problem | None = None
         self.trial: trial.Trial | None = None
 
@@ -95,23 +94,35 @@ class Warmup:
             return self._solve(self._from_estimates(graph, encoding))
 
         # The optimizer creates its state in this step, so it is not timed.
-        cost = yield from self._sample_gradients(self._with_forced(probed, encoding))
+        with self.codes.sampling(self._engine.model.parameters):
+            yield Order(decider.ddp_groups)
         for kind in self._engine.kinds.values():
             kind.rehearse(self._recorder.mark_stage_ready)
-        measured, on_ddp = yield from self._measure()
+        measured, on_ddp, exposed = yield from self._measure()
         graph = measured.calibrate(graph, names)
-        offers = self._offers(graph, measured.stage_ready_s)
         if not math.isfinite(graph.backward_s):
+            self._offers(graph, measured.stage_ready_s)  # which ends the rehearsal
             return decider.after_failure("no forward went through the wrapper, to time a step by")
+        cost = self._with_codes(graph, probed, exposed, encoding)
+        problem = self._problem(graph, cost, self._offers(graph, measured.stage_ready_s), True)
+        if insists := bool(cost.encodings and exposed >= TRIED_FROM):
+            cost = fit_links(problem, exposed)
         delay = measured.overlap_delay
-        problem = self._problem(graph, cost, offers, measured=True)
         cost = fit_slowdown(problem.ddp_graph, cost, facts.ddp_layout, delay.mean_s, delay.error_s)
-        plan = self._solve(problem := replace(problem, cost=cost, works=measured.works))
+        plan = self._solve(replace(problem, cost=cost, works=measured.works))
+        problem = self._solved
+        because = f"it is predicted to be no faster, with {exposed:.0%} of the step exposed"
+        self.codes.unused |= dict.fromkeys(self.codes.names, because)
+        if {self._config.route, encoding} & plan.choices:
+            return plan
+        plans = [plan] if plan.planner == Optimal.name else []
+        if insists and problem.cost.encoding == RAW and not plan.choices & cost.encodings.keys():
+            plans += self._encoded_plans()
+        if plans:
+            return (yield from self._try(problem, plans, measured.forward_s, on_ddp))
         if plan.planner == "ddp":
             self._observer.publish(on_ddp)
-        if {self._config.route, encoding} & plan.choices or plan.planner != Optimal.name:
-            return plan
-        return (yield from self._try(problem, plan, measured.forward_s, on_ddp))
+        return plan
 
     def close(self) -> None:
         if self.tracer:
@@ -135,46 +146,35 @@ class Warmup:
         forced = {} if encoding == RAW else {encoding: unpriced(encoding)}
         return replace(cost, forced=path, encodings={**forced, **cost.encodings}, encoding=encoding)
 
-    def _sample_gradients(self, cost: CostModel) -> Steps[CostModel]:
-        """Run a step, and return the cost with the share of each gradient that is really sent."""
-        parameters = self._engine.model.parameters if cost.encodings else {}
-        samples: dict[str, Tensor] = {}
+    def _with_codes(
+        self, graph: BackwardGraph, probed: CostModel, exposed: float, encoding: str
+    ) -> CostModel:
+        """Price the codes, unless the link is not the limit, and keep to the open paths."""
+        codes, routes = self.codes, self._routes
+        raw = self._problem(graph, probed, (), True)
+        (predicted,) = self._peers.max([Schedule.predicted(raw, raw.ddp).exposed_share])
+        if max(exposed, predicted) < WORTH_AN_ENCODING:
+            for name in list(codes.names):
+                codes.rule_out(name, "the step hardly waits for the link")
+        codes.weigh()
+        if codes.names and (exposed >= TRIED_FROM or encoding != RAW):
+            # A path that is no faster than flat on raw values may well be in a code.
+            routes.keep({*routes.kept, *probed.links} - routes.closed_because.keys())
+        links = {path: link for path, link in probed.links.items() if path in routes.open}
+        return self._with_forced(codes.price(replace(probed, links=links)), encoding)
 
-        def take(name: str, parameter: Tensor) -> None:
-            if (gradient := parameter.grad) is not None and not gradient.is_sparse:
-                samples[name] = sample_of(gradient.as_subclass(Tensor))
-
-        trainable = ((name, p) for name, p in parameters.items() if p.requires_grad)
-        handles = [p.register_post_accumulate_grad_hook(partial(take, n)) for n, p in trainable]
-        try:
-            yield Order(self._decider.ddp_groups)
-        finally:
-            for handle in handles:
-                handle.remove()
-        wire = Cast(Encoding(), self._config.wire_dtype_object or torch.float64)
-        for name, parameter in parameters.items():
-            unused = parameter.new_zeros(()).expand(min(1, parameter.numel()))
-            sample = samples.get(name, unused).to(wire.wire_dtype(parameter.dtype))
-            samples[name] = sample.expand(len(sample_of(parameter))).contiguous()
-        ordered = {name: samples[name] for name in parameters}
-        encodings = {
-            name: replace(price, shares=measured_shares(self._peers, name, ordered))
-            for name, price in cost.encodings.items()
-        }
-        return replace(cost, encodings=encodings)
-
-    def _measure(self) -> Steps[tuple[timings.Timings, list[Schedule]]]:
-        """Quiet steps give the ready times. The others give the slow-down, and are returned."""
+    def _measure(self) -> Steps[tuple[timings.Timings, list[Schedule], float]]:
+        """Quiet steps give the ready times. The others are returned, with their exposed share."""
         quiet, overlapped = [], []
         self._observer.watch_transfers()
         for _ in range(_MEASURED_PAIRS):
             quiet.append((yield Order(mode=Mode.QUIET)))
             overlapped.append((yield Order()))
         self._recorder.watch_gradients(False)
-        on_ddp = self._observer.schedules(overlapped)
+        on_ddp = [self._observer.schedules([step]) for step in overlapped]
         self._observer.watch_transfers(False)
-        names = self._internals.names
-        return timings.pool_timings(self._peers, names, quiet, overlapped), on_ddp
+        pooled = timings.pool_timings(self._peers, self._internals.names, quiet, overlapped)
+        return pooled, list(chain(*on_ddp)), timings.pool_exposed_share(self._peers, on_ddp)
 
     def _offers(self, graph: BackwardGraph, ready_s: Mapping[str, float] | None) -> list[Offer]:
         offers = [o for kind in self._engine.kinds.values() for o in kind.offers(graph, ready_s)]
@@ -185,17 +185,32 @@ class Warmup:
         return offer.payload == self._config.route and bool(offer.stages)
 
     def _try(
-        self, problem: Problem, plan: Plan, forward_s: float, on_ddp: Sequence[Schedule]
+        self, problem: Problem, plans: Sequence[Plan], forward_s: float, on_ddp: Sequence[Schedule]
     ) -> Steps[Plan]:
-        """Return the plan if it beats stock DDP, and else DDP's."""
-        steps: list[Step] = []
-        for _ in range(trial.MAX_ROUNDS):
-            for on_plan in trial.ROUND:
-                steps.append((yield Order((plan if on_plan else problem.ddp).groups, Mode.TRIED)))
-            outside_s = timings.pool_outside_s(self._peers, trial.counted(steps, on_plan=False))
-            self.trial = result = self._judge(problem, plan, steps, forward_s, outside_s)
-            if result.decisive:
+        """Return the plan that beats stock DDP by most, or DDP's. They share DDP's turns."""
+        sides = [plans[0], problem.ddp, *plans[1:]]
+        paired: list[list[Step]] = [[] for _ in plans]
+        for _ in range(max(1, trial.MOST_STEPS // (len(sides) * trial.TURN_STEPS))):
+            turns: list[list[Step]] = [[] for _ in sides]
+            for side, turn in zip(sides, turns, strict=True):
+                for _ in range(trial.TURN_STEPS):
+                    turn.append((yield Order(side.groups, Mode.TRIED)))
+            stock = turns.pop(1)
+            paired = [[*steps, *turn, *stock] for steps, turn in zip(paired, turns, strict=True)]
+            outside_s = timings.pool_outside_s(self._peers, trial.counted(paired[0], on_plan=False))
+            results = [
+                self._judge(problem, plan, steps, forward_s, outside_s)
+                for plan, steps in zip(plans, paired, strict=True)
+            ]
+            if all(result.decisive for result in results):
                 break
+        plan, result = plans[0], results[0]
+        for other, theirs in zip(plans, results, strict=True):
+            if theirs.beats(result):
+                plan, result = other, theirs
+            for name in other.choices & {*self.codes.names}:
+                self.codes.unused[name] = "that plan did not win its trial"
+        self.trial = result
         self.problem = problem = replace(problem, graph=replace(problem.graph, outside_s=outside_s))
         if result.plan_wins:
             yield Order(plan.groups)
@@ -228,19 +243,29 @@ class Warmup:
         cost = replace(self._with_forced(cost, encoding), forced=path)
         problem = self._problem(graph, cost, self._offers(graph, None), measured=False)
         note = "no clock was used, because deterministic algorithms are on"
-        return replace(problem, notes=[note, *problem.notes])
+        return replace(problem, notes=[note])
 
     def _problem(
         self, graph: BackwardGraph, cost: CostModel, offers: Sequence[Offer], measured: bool
     ) -> Problem:
-        notes = list(starmap(ruled_out, self._routes.closed_because.items()))
         planner = self._config.planner_object
-        problem = Problem(planner, graph, cost, self.facts.ddp_layout, measured, offers, notes)
+        problem = Problem(planner, graph, cost, self.facts.ddp_layout, measured, offers)
         return replace(problem, keeps_ddps_cuts=self._engine.launches_like_ddp)
 
     def _solve(self, problem: Problem) -> Plan:
-        """Every rank keeps the problem, for its report."""
+        """Return a plan whose ranks are connected. Each keeps the problem, for its report."""
         plan = self._decider.decide(lambda: problem.described(problem.choose()))
-        self.problem = problem if plan.predicted_step_s else None
-        self._routes.break_even = problem.cost.break_even
-        return plan
+        self._solved, self.problem = problem, problem if plan.predicted_step_s else None
+        if not (closed := self._routes.connect(plan.ways)):
+            return plan
+        codes = {name: cost for name, cost in problem.cost.encodings.items() if name not in closed}
+        cost = replace(problem.cost, encodings=codes, encoding=RAW)
+        return self._solve(replace(problem, cost=cost))
+
+    def _encoded_plans(self) -> list[Plan]:
+        """Return a plan in each code that can be sent, although another is predicted to win."""
+        problem = self._solved
+        plans = [
+            self._decider.decide(partial(problem.choose_in, n)) for n in problem.cost.encodings
+        ]
+        return [p for p in plans if p.planner != "ddp" and not self._routes.connect(p.ways)]

@@ -9,6 +9,13 @@ from ..planning import FLAT, Link
 from ..planning.link import Floats
 from ..planning.profile import Profile
 from ..planning.unmeasured import assumed_cost
+from ..probing.traffic import (
+    NVLINK_BYTES_PER_S,
+    PCIE_BYTES_PER_S,
+    Machine,
+    fewest_nvlinks,
+    ring_share,
+)
 from ..topology import Topology
 from .devices import CPU, SHEETS
 from .errors import SettingError
@@ -19,8 +26,6 @@ DEFAULT_GPUS = 8
 DEFAULT_NETWORK_GBPS = 400.0
 
 _GBPS = 1e9 / 8  # in bytes per second
-_NVLINK_BYTES_PER_S = 19e9  # what an allreduce gets of one link's 25 GB/s
-_PCIE_BYTES_PER_S = 12e9
 _NETWORK_LATENCY_S = 50e-6  # for each doubling of the nodes
 _NETWORK_REACHED = 0.8
 _NOT_OVERLAPPED = 0.1  # of the shorter of the transfers inside the nodes and between them
@@ -73,6 +78,18 @@ def cluster_of(setting: Setting) -> Cluster:
     return Cluster(replace(base, cost=cost, ranks=ranks, hosts=nodes), said, extrapolated=True)
 
 
+def machine_of(setting: Setting, job: Profile, on_gpu: bool) -> Machine:
+    """Say how the job's ranks lie on its nodes, and how fast the links inside a node are."""
+    if job.hosts == 1 and setting.topology and len(setting.topology) == job.ranks:
+        return Machine.of(setting.topology, on_gpu)
+    sizes = [len(ranks) for ranks in np.array_split(np.arange(job.ranks), job.hosts)]
+    node = setting.profile
+    if node is None or node.hosts > 1:
+        topology = setting.topology and _one_node(setting.topology)
+        node, _ = _assumed(setting, topology, sizes[0])
+    return Machine(sizes, on_gpu, ring_share(max(2, node.ranks)) / node.cost.baseline.s_per_byte)
+
+
 def _one_node(topology: Topology) -> Topology:
     """Return the first host, or all of them if NVLink joins them."""
     return topology if len(topology.islands) == 1 else topology.subset(topology.hosts[0])
@@ -82,7 +99,7 @@ def _assumed(setting: Setting, node: Topology | None, gpus: int) -> tuple[Profil
     """Estimate the links inside one node, and say how."""
     device, _ = setting.chosen_device()
     cost = assumed_cost(CPU if device == CPU else "cuda", None)
-    nvlinks = _nvlinks(node) if node else SHEETS.get(device or "", SHEETS["a100"]).nvlinks
+    nvlinks = fewest_nvlinks(node) if node else SHEETS.get(device or "", SHEETS["a100"]).nvlinks
     if setting.bus_gbps and gpus == 1:
         raise SettingError("--bus-gbps has no effect with one GPU in a node; give --network-gbps")
     if setting.bus_gbps:
@@ -90,11 +107,11 @@ def _assumed(setting: Setting, node: Topology | None, gpus: int) -> tuple[Profil
     elif device == CPU:
         bytes_per_s, origin = 1 / cost.baseline.s_per_byte, "assumed for Gloo"
     elif nvlinks:
-        bytes_per_s, origin = nvlinks * _NVLINK_BYTES_PER_S, "assumed for NVLink"
+        bytes_per_s, origin = nvlinks * NVLINK_BYTES_PER_S, "assumed for NVLink"
     else:
-        bytes_per_s, origin = _PCIE_BYTES_PER_S, "assumed for PCIe, on which machines vary widely"
+        bytes_per_s, origin = PCIE_BYTES_PER_S, "assumed for PCIe, on which machines vary widely"
     latency_s = cost.baseline.latency_s
-    link = Link.assumed(latency_s, bytes_per_s / _ring_share(max(2, gpus)))
+    link = Link.assumed(latency_s, bytes_per_s / ring_share(max(2, gpus)))
     source = f"The latency is assumed to be {latency_s * 1e6:.0f} us."
     if gpus > 1:
         source = f"The bus bandwidth in a node is {_rate(bytes_per_s)}, {origin}. {source}"
@@ -105,16 +122,16 @@ def _on_other_nodes(base: Profile, ranks: int, nodes: int) -> Floats:
     """Extrapolate a link that already crosses the network."""
     link = base.cost.baseline
     latency_s = link.latency_s * math.log2(ranks) / math.log2(base.ranks)
-    return latency_s + _streaming_s(link) * _ring_share(nodes) / _ring_share(base.hosts)
+    return latency_s + _streaming_s(link) * ring_share(nodes) / ring_share(base.hosts)
 
 
 def _from_one_node(base: Profile, ranks: int, nodes: int, gbps: float | None) -> tuple[Floats, str]:
     """Extrapolate the link of one node, and describe the network that joins the nodes."""
     link, bytes_per_s = base.cost.baseline, (gbps or DEFAULT_NETWORK_GBPS) * _GBPS
     # A ring through every GPU crosses each link inside the nodes, if they have any.
-    growth = _ring_share(ranks) / _ring_share(base.ranks) if ranks > nodes else 0.0
+    growth = ring_share(ranks) / ring_share(base.ranks) if ranks > nodes else 0.0
     inside_s = _streaming_s(link) * growth
-    between_s = _SIZES_BYTES * _ring_share(nodes) / (bytes_per_s * _NETWORK_REACHED)
+    between_s = _SIZES_BYTES * ring_share(nodes) / (bytes_per_s * _NETWORK_REACHED)
     times_s = np.maximum(inside_s, between_s) + _NOT_OVERLAPPED * np.minimum(inside_s, between_s)
     slower = "It is" if between_s[-1] > inside_s[-1] else "The links inside a node are"
     return link.latency_s + _NETWORK_LATENCY_S * math.log2(nodes) + times_s, (
@@ -127,20 +144,5 @@ def _streaming_s(link: Link) -> Floats:
     return link.time_s(_SIZES_BYTES) - link.latency_s
 
 
-def _ring_share(members: int) -> float:
-    """Return the bytes that each sends in an allreduce, for each byte of the message."""
-    return 2 * (members - 1) / members
-
-
 def _rate(bytes_per_s: float) -> str:
     return f"{bytes_per_s / _GBPS:.5g} Gbit/s ({bytes_per_s / 1e9:.4g} GB/s)"
-
-
-def _nvlinks(node: Topology) -> int:
-    """Count the NVLinks of the GPU that has fewest, or none if some pair needs PCIe."""
-    if len(node.islands) > 1 or len(node) == 1:
-        return 0
-    gpus = range(len(node))
-    rows = [[node.nvlinks(a, b) for b in gpus if b != a] for a in gpus]
-    # Behind a switch, every cell counts the same links; no GPU has more than 18 of its own.
-    return min(max(row) if sum(row) > 18 else sum(row) for row in rows)

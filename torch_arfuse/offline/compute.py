@@ -21,6 +21,7 @@ _TYPICAL = Sheet(1, 32, 64, 128, 640)  # the proportions of a GPU that has no da
 class Compute:
     graph: BackwardGraph
     memory_bytes_per_s: float
+    """At the peak, as on a data sheet."""
     on_cpu: bool
     in_fp16: bool
     """Whether 16-bit values are fp16, as opposed to bf16."""
@@ -76,7 +77,8 @@ def estimate(model: Model, setting: Setting) -> Compute:
             f"{4 * weights_bytes / 1e9:.3g} GB on each device, before activations."
         ),
     }
-    return Compute(graph, rates.bytes_per_s, device == CPU, in_fp16, assumptions)
+    peak_bytes_per_s = rates.bytes_per_s / (1 if device == CPU else _BANDWIDTH_REACHED)
+    return Compute(graph, peak_bytes_per_s, device == CPU, in_fp16, assumptions)
 
 
 def _peaks(

@@ -8,9 +8,10 @@ from ..payloads.rows.cost import estimated_offer, on_gpu
 from ..planning import PLANNERS, Optimal
 from ..planning.choice import Problem
 from ..planning.ddp import ddp_layout
+from ..planning.exchange import priced, terms_of
 from ..progress import Show, hide
 from ..report import Report
-from .cluster import cluster_of
+from .cluster import cluster_of, machine_of
 from .compute import estimate
 from .model import Model
 from .packing import packing_assumption, typical_packing
@@ -63,8 +64,12 @@ def forecast(model: Model, setting: Setting, show: Show = hide) -> Forecast:
         if g.lookups and not g.sparse and len(g.shape) == 2 and g.size_bytes
     ]
     offers = tables if compute.on_cpu else list(map(on_gpu, tables))
-    packing = typical_packing(compute, ranks, setting.autocast)
-    cost = replace(cluster.profile.cost, encodings={"packed": packing})
+    machine = machine_of(setting, cluster.profile, not compute.on_cpu)
+    cost = machine.with_estimates(cluster.profile.cost)
+    traffic = machine.traffic(cost.links)
+    packing = typical_packing(compute, terms_of(traffic), setting.autocast)
+    price = priced(packing, traffic, cost, graph.gradients, machine.on_gpu)
+    cost = replace(cost, encodings={"packed": price})
     problem = Problem(Optimal(), graph, cost, ddp_layout(graph), True, offers)
     problems = {name: replace(problem, planner=planner) for name, planner in PLANNERS.items()}
     choices = {name: each.choose() for name, each in problems.items()}

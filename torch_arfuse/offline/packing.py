@@ -1,11 +1,11 @@
 """What packing typically costs and saves, for planning with no gradients to measure."""
 
 import math
+from collections.abc import Iterable
 
 from ..kernels.packing import DTYPES
 from ..planning import BackwardGraph, Plan
-from ..planning.cost import EncodingCost
-from ..planning.unmeasured import HOST_WAIT_S
+from ..planning.exchange import Coding, Speed, mean_share
 from ..trace import dtype_name
 from .compute import Compute
 
@@ -13,14 +13,35 @@ from .compute import Compute
 _BF16_BITS, _FP32_BITS = 11.5, 27.5
 _SUM_OF_TWO_BITS, _BITS_FOR_EACH_DOUBLING = 14.7, 1.7
 _MORE_FOR_FP16_BITS = 4  # it has three more bits of mantissa, and they are stored in pairs
-_BANDWIDTH_REACHED = 0.1  # by packing and by unpacking; an assumption, since no GPU has run them
+
+# GB/s of values to encode, and to decode and add, on a simulated RTX 3070, and its memory's GB/s.
+_OWN_GB_PER_S, _SUMS_GB_PER_S, _MEMORY_GB_PER_S = (150, 100), (80, 80), 448
 
 
-def typical_packing(compute: Compute, ranks: int, autocast: bool) -> EncodingCost:
-    """Estimate the packed size of each gradient, and the time that packing takes."""
+def typical_packing(compute: Compute, terms: Iterable[int], autocast: bool) -> Coding:
+    """Estimate the packed size of each gradient in sums of so many terms, and the speed."""
+    scale = compute.memory_bytes_per_s / _MEMORY_GB_PER_S
+    own, sums = (Speed(*(1 / (r * scale) for r in rs)) for rs in (_OWN_GB_PER_S, _SUMS_GB_PER_S))
+    shares = {count: _shares(compute, count, autocast) for count in terms}
+    return Coding(frozenset(map(dtype_name, DTYPES)), shares, own, sums)
+
+
+def packing_assumption(graph: BackwardGraph, packing: Coding, plan: Plan) -> str:
+    """Say how much the plan packs, and on what figures that was decided."""
+    packed = sum(group.packed for group in plan.groups)
+    return (
+        f"{packed} of {len(plan.groups)} group(s) are packed. Packing is taken to leave "
+        f"{mean_share(packing.shares[1], graph.gradients):.0%} of one rank's bytes, and more of a "
+        "sum's. That is typical of other models' measured gradients; yours may differ. It is taken "
+        f"to pack {1e-9 / packing.own.encode_s:.3g} GB/s and to unpack "
+        f"{1e-9 / packing.own.decode_s:.3g}, which is scaled from a simulated GPU."
+    )
+
+
+def _shares(compute: Compute, terms: int, autocast: bool) -> dict[str, float]:
     more_bits = _MORE_FOR_FP16_BITS * compute.in_fp16
-    summed_bits = _SUM_OF_TWO_BITS + _BITS_FOR_EACH_DOUBLING * math.log2(max(1, ranks / 2))
-    narrow_bits = (_BF16_BITS + (summed_bits if ranks > 2 else _BF16_BITS)) / 2 + more_bits
+    summed_bits = _SUM_OF_TWO_BITS + _BITS_FOR_EACH_DOUBLING * math.log2(terms / 2)
+    narrow_bits = min(_FP32_BITS, (_BF16_BITS if terms == 1 else summed_bits) + more_bits)
     shares = {}
     for gradient in compute.graph.gradients:
         # Autocast leaves the gradients of norms, biases and tables with all of their bits.
@@ -29,18 +50,4 @@ def typical_packing(compute: Compute, ranks: int, autocast: bool) -> EncodingCos
             shares[gradient.name] = (narrow_bits if is_narrow else _FP32_BITS) / 32
         elif gradient.dtype in ("bfloat16", "float16"):
             shares[gradient.name] = (_BF16_BITS + more_bits) / 16
-    s_per_byte = (2 if ranks == 2 else 3) / (compute.memory_bytes_per_s * _BANDWIDTH_REACHED)
-    wait_s = 0.0 if compute.on_cpu else HOST_WAIT_S
-    return EncodingCost({}, s_per_byte, frozenset(map(dtype_name, DTYPES)), shares, step_s=wait_s)
-
-
-def packing_assumption(graph: BackwardGraph, packing: EncodingCost, plan: Plan) -> str:
-    """Say how much the plan packs, and on what figures that was decided."""
-    sent_bytes = sum(g.size_bytes * packing.shares.get(g.name, 1.0) for g in graph.gradients)
-    share = sent_bytes / max(1, sum(g.size_bytes for g in graph.gradients))
-    packed = sum(group.packed for group in plan.groups)
-    return (
-        f"{packed} of {len(plan.groups)} group(s) are packed. Packing is taken to leave "
-        f"{share:.0%} of the bytes, which is typical of other models' measured gradients; yours "
-        f"may differ. Its speed, {1e-9 / packing.s_per_byte:.3g} GB/s, is assumed."
-    )
+    return shares

@@ -16,8 +16,9 @@ from .unmeasured import safest_layout
 
 _TRIED_ONE_BY_ONE = 4
 _MOST_GROUPS_TO_RECODE = 64
-_WORTH_AN_ENCODING = 0.02  # of the step
 _WORTH_A_PLAN = 0.005
+WORTH_AN_ENCODING = 0.02
+"""The share of a step that an encoding must save."""
 
 
 @dataclass(frozen=True)
@@ -47,22 +48,20 @@ class Problem:
         return staged(self.graph, self.cost, self.taken(self.ddp))
 
     def choose(self) -> Plan:
-        if not isinstance(self.planner, Optimal):
-            graph = staged(self.graph, self.cost, self._required)
-            layout = fitted_to_stages(self.planner.layout(self.ddp_graph, self.cost), graph)
-            return self._plan(layout, graph, self.cost)
-        best = self._search(self.cost)
-        if self.cost.encoding != RAW or not self.measured:
+        best = min(map(self._search, self._costs(self.cost.encoding)), key=self._total_s)
+        if self.cost.encoding != RAW or not (self.measured and isinstance(self.planner, Optimal)):
             return best
-        limit_s = self._total_s(best) * (1 - _WORTH_AN_ENCODING)
+        limit_s = self._total_s(best) * (1 - WORTH_AN_ENCODING)
         if limit_s < self._compute_s:
             return best
-        encoded = [self._search(replace(self.cost, encoding=name)) for name in self.cost.encodings]
-        if faster := [
-            plan for plan in map(self._recoded, encoded) if self._total_s(plan) < limit_s
-        ]:
-            return min(faster, key=self._total_s)
-        return best
+        costs = (cost for name in self.cost.encodings for cost in self._costs(name))
+        encoded = (self._recoded(self._search(cost)) for cost in costs)
+        faster = [plan for plan in encoded if self._total_s(plan) < limit_s]
+        return min(faster, key=self._total_s, default=best)
+
+    def choose_in(self, encoding: str) -> Plan:
+        """Return the best plan that takes this encoding, however it compares with the others."""
+        return replace(self, cost=replace(self.cost, encoding=encoding)).choose()
 
     def described(self, plan: Plan, *notes: str) -> Plan:
         """Return the plan with its predictions, and with notes on the offers that it leaves."""
@@ -116,9 +115,19 @@ class Problem:
     def _total_s(self, plan: Plan) -> float:
         return sum(self.step_s(plan, work) * count for work, count in Counter(self.works).items())
 
+    def _costs(self, encoding: str) -> list[CostModel]:
+        """Return a cost model for each path on which this encoding could be sent."""
+        cost = replace(self.cost, encoding=encoding)
+        paths = [] if encoding == RAW or cost.forced else cost.encodings[encoding].paths
+        limits = {offer.paths for offer in self._required if offer.paths is not None}
+        allowed = (path for path in paths if all(path in limit for limit in limits))
+        return [replace(cost, encoded_path=path) for path in allowed] or [cost]
+
     def _search(self, cost: CostModel) -> Plan:
-        planner = self.planner
-        assert isinstance(planner, Optimal), "the others are obeyed"
+        if not isinstance(planner := self.planner, Optimal):  # the others are obeyed
+            graph = staged(self.graph, cost, self._required)
+            layout = fitted_to_stages(planner.layout(self.ddp_graph, cost), graph)
+            return self._plan(layout, graph, cost)
         graph, layout = min(
             ((graph, self._layout(graph, cost)) for graph in self._graphs(cost)),
             key=lambda pair: simulate(pair[0], cost, pair[1]).step_s,
@@ -159,12 +168,14 @@ class Problem:
                 yield staged(self.graph, cost, [*self._required, *ranked[:count]])
 
     def _recoded(self, plan: Plan) -> Plan:
-        """Send a group in DDP's own encoding wherever that is no slower."""
+        """Send a group in DDP's own encoding, and then on its path, wherever that is no slower."""
         if len(plan.groups) > _MOST_GROUPS_TO_RECODE:
             return plan
         step_s = self.step_s(plan)
         for index, group in enumerate(plan.groups):
-            groups = (*plan.groups[:index], replace(group, encoding=RAW), *plan.groups[index + 1 :])
-            if (other_s := self.step_s(other := replace(plan, groups=groups))) <= step_s:
-                plan, step_s = other, other_s
+            raw = replace(group, encoding=RAW)
+            for new in dict.fromkeys([raw, raw if self.cost.forced else raw.without(raw.path)]):
+                other = replace(plan, groups=(*plan.groups[:index], new, *plan.groups[index + 1 :]))
+                if (other_s := self.step_s(other)) <= step_s:
+                    plan, step_s = other, other_s
         return plan

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from functools import reduce
+from functools import cached_property, reduce
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -22,17 +22,27 @@ _REAL_ITEMSIZE = {
 
 
 @dataclass(frozen=True)
-class EncodingCost:
-    links: Mapping[str, Link]
-    """For each path, the time of the whole exchange against the bytes that are really sent."""
+class PathCost:
+    """What an encoding costs on one path."""
+
+    link: Link
+    """The time of the whole exchange against the bytes that are really sent."""
+    shares: Mapping[str, float]
+    """For each gradient, its load on the link as a share of that of its raw values."""
     s_per_byte: float
-    """Time that backward loses to encoding and decoding."""
+    """Time that backward loses to encoding, decoding and their launches, once a group has left."""
+    launch_s: float
+    """Time that backward loses to starting a group."""
+
+
+@dataclass(frozen=True)
+class EncodingCost:
     dtypes: frozenset[str]
     """Those that it takes."""
     shares: Mapping[str, float] = field(default_factory=dict)
-    """For each gradient, the bytes that are sent as a share of its own."""
-    typical_share: float = 1.0
-    """For a gradient that was not measured."""
+    """For each gradient, the share of one rank's bytes that is left."""
+    paths: Mapping[str, PathCost] = field(default_factory=dict)
+    """On any other path, it is priced as raw values are."""
     step_s: float = 0.0
     """What a step loses if any group takes it, as to a wait on the host."""
 
@@ -54,6 +64,8 @@ class CostModel:
     """Those that may be used beside DDP's own."""
     encoding: str = RAW
     """The one that this model prices, for every gradient that can take it."""
+    encoded_path: str = FLAT
+    """The path of those gradients, unless one is forced. Their sizes depend on it."""
 
     def __post_init__(self) -> None:
         if not self.links:
@@ -74,21 +86,29 @@ class CostModel:
         return replace(self, forced=FLAT if FLAT in self.links else self.forced, encoding=RAW)
 
     @property
+    def group_launch_s(self) -> float:
+        """The time that backward loses to starting a group."""
+        return self._path_cost.launch_s if self._path_cost else self.launch_s
+
+    @property
     def break_even(self) -> dict[str, float]:
         """For each encoding, the share of the bytes at which it saves only as much as it costs."""
-        s_per_byte = min(link.s_per_byte for link in self.links.values())
-        chosen = {name: e for name, e in self.encodings.items() if name != self.encoding}
-        return {name: 1 - e.s_per_byte / s_per_byte for name, e in chosen.items()}
+        return {
+            name: 1 - e.paths[FLAT].s_per_byte / self.baseline.s_per_byte
+            for name, e in self.encodings.items()
+            if FLAT in e.paths
+        }
 
     def with_links_scaled(self, factor: float) -> "CostModel":
-        def scaled(links: Mapping[str, Link]) -> dict[str, Link]:
-            return {path: link.scaled(factor) for path, link in links.items()}
+        def scaled(paths: Mapping[str, PathCost]) -> dict[str, PathCost]:
+            return {path: replace(c, link=c.link.scaled(factor)) for path, c in paths.items()}
 
-        encodings = {name: replace(e, links=scaled(e.links)) for name, e in self.encodings.items()}
-        return replace(self, links=scaled(self.links), encodings=encodings)
+        links = {path: link.scaled(factor) for path, link in self.links.items()}
+        encodings = {name: replace(e, paths=scaled(e.paths)) for name, e in self.encodings.items()}
+        return replace(self, links=links, encodings=encodings)
 
     def encoding_of(self, gradient: Gradient) -> str:
-        return self.encoding if self._encoded(gradient) else RAW
+        return self.encoding if self._is_encoded(gradient) else RAW
 
     def unencoded_bytes(self, gradient: Gradient) -> float:
         if gradient.sparse:
@@ -96,18 +116,22 @@ class CostModel:
         return gradient.size_bytes * gradient.sent_share * self._narrowing(gradient)
 
     def wire_bytes(self, gradient: Gradient) -> float:
-        if not (encoded := self._encoded(gradient)):
-            return self.unencoded_bytes(gradient)
         # What is measured is the whole gradient, which says little of a selection from it.
         is_selection = gradient.alone and not gradient.part_of
-        share = encoded.shares.get(gradient.part_of or gradient.name, encoded.typical_share)
-        return self.unencoded_bytes(gradient) * (1.0 if is_selection else share)
+        if is_selection or not (self._path_cost and self._is_encoded(gradient)):
+            return self.unencoded_bytes(gradient)
+        share = self._path_cost.shares.get(gradient.part_of or gradient.name, 1.0)
+        return self.unencoded_bytes(gradient) * share
 
-    def compute_s(self, gradient: Gradient) -> float:
-        """Return the time that backward loses to preparing this gradient, and to its arrival."""
-        encoded = self._encoded(gradient)
-        coding_s = encoded.s_per_byte * self.unencoded_bytes(gradient) if encoded else 0.0
-        return 0.0 if gradient.sparse else self.pack_s_per_byte * gradient.size_bytes + coding_s
+    def preparing_s(self, gradient: Gradient) -> float:
+        """Return the time that backward loses to this gradient before it leaves."""
+        return 0.0 if gradient.sparse else self.pack_s_per_byte * gradient.size_bytes
+
+    def coding_s(self, gradient: Gradient) -> float:
+        """Return the time that backward loses to this gradient while it is on its way."""
+        if not (self._path_cost and self._is_encoded(gradient)):
+            return 0.0
+        return self._path_cost.s_per_byte * self.unencoded_bytes(gradient)
 
     def path(self, gradient: Gradient, wire_bytes: float) -> str:
         """Return the fastest path for a group of this size, of gradients like this one."""
@@ -119,20 +143,26 @@ class CostModel:
         links = self._links_for(gradient).values()
         return reduce(np.minimum, (link.time_s(wire_bytes) for link in links))
 
+    @cached_property
+    def _path_cost(self) -> PathCost | None:
+        encoded = self.encodings.get(self.encoding)
+        return encoded.paths.get(self.forced or self.encoded_path) if encoded else None
+
     def _links_for(self, gradient: Gradient) -> Mapping[str, Link]:
-        encoded = self._encoded(gradient)
-        links = {**self.links, **encoded.links} if encoded else self.links
+        links = self.links
+        if self._path_cost and self._is_encoded(gradient):
+            return {self.forced or self.encoded_path: self._path_cost.link}
         if gradient.sparse and FLAT in links:
             return {FLAT: links[FLAT]}
         if self.forced:
             return {self.forced: links[self.forced]}
-        return {p: links[p] for p in self.links if gradient.paths is None or p in gradient.paths}
+        return {p: links[p] for p in links if gradient.paths is None or p in gradient.paths}
 
-    def _encoded(self, gradient: Gradient) -> EncodingCost | None:
+    def _is_encoded(self, gradient: Gradient) -> bool:
         if (encoded := self.encodings.get(self.encoding)) is None or gradient.sparse:
-            return None
+            return False
         dtype = self.wire_dtype if self._narrowing(gradient) < 1 else gradient.dtype
-        return encoded if dtype in encoded.dtypes else None
+        return dtype in encoded.dtypes
 
     def _narrowing(self, gradient: Gradient) -> float:
         if self.wire_dtype is None or gradient.dtype not in _REAL_ITEMSIZE:

@@ -170,6 +170,11 @@ class Plan:
         return {choice for group in self.groups for choice in group.choices}
 
     @property
+    def ways(self) -> set[tuple[str, str]]:
+        """The path and the encoding of each group."""
+        return {(group.path, group.encoding) for group in self.groups}
+
+    @property
     def sends(self) -> list[tuple[int, bool]]:
         """The transfers in order: each one's group, and whether it is a stage sent ahead of it."""
         own = [(index, 1, index) for index in range(len(self.groups))]

@@ -41,6 +41,10 @@ class Schedule:
         return self.end_s - self.compute_s
 
     @property
+    def exposed_share(self) -> float:
+        return self.exposed_s / self.step_s if self.step_s > 0 else 0.0
+
+    @property
     def overlap_share(self) -> float:
         """Of the link's busy time, the share that backward hides."""
         busy_s = sum(span.end_s - span.start_s for span in self.spans)

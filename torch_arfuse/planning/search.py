@@ -74,7 +74,8 @@ class _Search:
     ) -> None:
         self.cost = cost
         sent_bytes = _running_total([cost.wire_bytes(g) for g in order])
-        packed_s = _running_total([cost.compute_s(g) for g in order])
+        packed_s = _running_total([cost.preparing_s(g) for g in order])
+        coding_s = _running_total([cost.coding_s(g) for g in order])
         ready_s = np.maximum.accumulate((0.0, *(g.ready_s for g in order)))
         kinds = [gradient.kind for gradient in order]
         forced = [0, *(i for i in range(1, len(order)) if kinds[i - 1] != kinds[i])]
@@ -82,7 +83,9 @@ class _Search:
         self.count = len(places) - 1
         self.transfer_s = [partial(cost.transfer_s, order[place - 1]) for place in places]
         self.sent_bytes, self.ready_s = sent_bytes[places], (ready_s + packed_s)[places]
-        self.compute_end_s = max(backward_s, ready_s[-1]) + packed_s[-1]
+        # A group is ready later by the coding of those before it, but not by its own.
+        self.coding_s = coding_s[places]
+        self.compute_end_s = max(backward_s, ready_s[-1]) + packed_s[-1] + coding_s[-1]
         # A group that ends at cut j starts at earliest[j] or later.
         starts = np.searchsorted(places, forced)
         self.earliest = starts[np.maximum(0, np.searchsorted(forced, places) - 1)].tolist()
@@ -98,26 +101,27 @@ class _Search:
             transfer_s = self.transfer_s[cut](self.sent_bytes[cut] - self.sent_bytes[starts])
             rest_s = transfer_s + wire_s[cut]
             np.minimum(wire_s[starts], rest_s, out=wire_s[starts])
-            by_link = rest_s + self.ready_s[cut]
+            by_link = rest_s + self.ready_s[cut] + self.coding_s[starts]
             by_compute = transfer_s * self.cost.slowdown + end_s[cut]
             np.minimum(
                 end_s[starts],
-                np.maximum(by_link, by_compute) + self.cost.launch_s,
+                np.maximum(by_link, by_compute) + self.cost.group_launch_s,
                 out=end_s[starts],
             )
         return wire_s, end_s
 
     def sweep(self, width: int, below_s: float) -> tuple[list[int], float]:
         """The cuts and end of the best plan that ends below ``below_s``; no cuts if none does."""
-        cost = self.cost
+        cost, launch_s = self.cost, self.cost.group_launch_s
         # Row i of each array is one partial plan; the rows are in order of `at`, their last cut.
         at, parent = np.zeros(1, np.intp), np.zeros(1, np.intp)
         free_s, lost_s = np.zeros(1), np.zeros(1)
         for cut in range(1, self.count + 1):
             first = int(np.searchsorted(at, self.earliest[cut]))
             transfer_s = self.transfer_s[cut](self.sent_bytes[cut] - self.sent_bytes[at[first:]])
-            new_lost_s = lost_s[first:] + cost.launch_s + cost.slowdown * transfer_s
-            new_free_s = np.maximum(free_s[first:] - cost.launch_s, self.ready_s[cut])
+            new_lost_s = lost_s[first:] + launch_s + cost.slowdown * transfer_s
+            ready_s = self.ready_s[cut] + self.coding_s[at[first:]]
+            new_free_s = np.maximum(free_s[first:] - launch_s, ready_s)
             new_free_s += (1 - cost.slowdown) * transfer_s
             bound_s = new_lost_s + np.maximum(
                 new_free_s + self.least_wire_s[cut], self.least_end_s[cut]

@@ -1,17 +1,34 @@
-"""Finding how much communication slows compute down, from steps with and without it."""
+"""Correcting the probe's figures by what real steps have shown."""
 
 from bisect import bisect_left
 from dataclasses import replace
 
 import numpy as np
 
+from .choice import Problem
 from .cost import CostModel
 from .graph import BackwardGraph, Layout
+from .schedule import Schedule
 from .simulator import simulate
 
 # At 1, overlap would be worth nothing, and an overestimate would make the planner give it up.
 _CANDIDATES = np.linspace(0.0, 0.9, 46).tolist()
 _PRIOR_SPREAD = 0.1
+_LINK_FACTORS = np.geomspace(1, 64, 64).tolist()
+_UNEXPLAINED = 0.1  # of the step
+
+
+def fit_links(problem: Problem, exposed_share: float) -> CostModel:
+    """Return the cost with slower links, if DDP's layout waits far longer than they explain."""
+
+    def predicted(factor: float) -> float:
+        slower = replace(problem, cost=problem.cost.with_links_scaled(factor))
+        return Schedule.predicted(slower, problem.ddp).exposed_share
+
+    if exposed_share - predicted(1.0) < _UNEXPLAINED:
+        return problem.cost
+    index = bisect_left(_LINK_FACTORS, exposed_share, hi=len(_LINK_FACTORS) - 1, key=predicted)
+    return problem.cost.with_links_scaled(_LINK_FACTORS[index])
 
 
 def fit_slowdown(

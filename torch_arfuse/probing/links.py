@@ -49,22 +49,6 @@ def summing(route: Route) -> Launch:
     return launch
 
 
-def probe_buffer(peers: Peers, gradient_bytes: int) -> Tensor:
-    size_bytes = max(_SMALLEST_BYTES, min(gradient_bytes, LARGEST_BYTES[peers.device.type]))
-    return torch.zeros(size_bytes // 4, dtype=torch.float32, device=peers.device)
-
-
-def probe_link(
-    peers: Peers, launch: Launch, buffer: Tensor, budget_s: float, fill: Callable[[Tensor], None]
-) -> Link:
-    """Time one collective against its size. ``fill`` writes each message before it is sent."""
-    return _fitted(_sweep(peers, launch, buffer, budget_s, lambda size_bytes: None, fill))
-
-
-def _fitted(curve: Sequence[_Sample]) -> Link:
-    return Link.fitted([s.size_bytes for s in curve], [s.transfer_s for s in curve])
-
-
 def probe(
     peers: Peers,
     paths: Mapping[str, Launch],
@@ -78,12 +62,16 @@ def probe(
     Its slow-down is a first guess, for real steps to correct.
     """
     budget_s = budget_s or _BUDGET_S / len(paths)
-    buffer = probe_buffer(peers, gradient_bytes)
+    size_bytes = max(_SMALLEST_BYTES, min(gradient_bytes, LARGEST_BYTES[peers.device.type]))
+    buffer = torch.zeros(size_bytes // 4, dtype=torch.float32, device=peers.device)
     samples = {
         name: _sweep(peers, launch, buffer, budget_s, partial(on_size, name))
         for name, launch in paths.items()
     }
-    links = {name: _fitted(curve) for name, curve in samples.items()}
+    links = {
+        name: Link.fitted([s.size_bytes for s in curve], [s.transfer_s for s in curve])
+        for name, curve in samples.items()
+    }
     links |= {n: links[n].distrusted(links[FLAT], _CLEAR_GAIN) for n in links if n != FLAT}
     flat = samples[FLAT]
     if peers.device.type == "cpu":  # the transport and backward draw on the same processors
@@ -103,10 +91,10 @@ def _sweep(
     buffer: Tensor,
     budget_s: float,
     on_size: Callable[[int], None],
-    fill: Callable[[Tensor], None] = lambda message: None,
 ) -> list[_Sample]:
     """Time ever larger messages, until the buffer or the budget runs out."""
-    _time_burst(peers, launch, [buffer[:1]])  # connections are made on first use
+    # Connections are made on first use, so this message has a slice for every rank.
+    _time_burst(peers, launch, [buffer[: max(peers.size, _SMALLEST_BYTES // 4)]])
     expected_s = _time_burst(peers, launch, [buffer[:1]]).transfer_s
     samples: list[_Sample] = []
     spare_s = min(budget_s, _SPARE_S)
@@ -122,8 +110,6 @@ def _sweep(
                 len(rounds) == 1 and budget_s > -spare_s  # a stall must not be the only sample
             )
         ):
-            for message in messages:
-                fill(message)
             rounds.append(_time_burst(peers, launch, messages))
             budget_s -= rounds[-1].transfer_s * burst
         samples.append(sorted(rounds, key=lambda s: s.transfer_s)[(len(rounds) - 1) // 2])

@@ -1,6 +1,7 @@
 """How a job came to run its plan, which decides what the verdict may claim."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 
 from ..config import Config
 from ..lifecycle.trial import Trial
@@ -19,6 +20,8 @@ class Settling:
     """Why the model is plain DDP."""
     extras: tuple[str, ...] = ()
     """What is in force on DDP's layout too, so that this is not stock DDP."""
+    unused: Mapping[str, str] = field(default_factory=dict)
+    """The encodings that the plan could have taken and does not, each with the reason."""
 
     @classmethod
     def of(

@@ -38,6 +38,7 @@ def measured_verdict(
             parts.append("Stock DDP was not timed.")
     else:
         parts = [_not_won(trial, rival), alone, "That layout stays." if extras else staying]
+    parts += [f"Nothing is sent {name}, because {why}." for name, why in settling.unused.items()]
     return " ".join(filter(None, parts))
 
 
@@ -87,7 +88,7 @@ def _nothing_found(step: Schedule | None) -> str:
 
 
 def _exposed(step: Schedule) -> str:
-    share = step.exposed_s / step.step_s if step.step_s else 0.0
+    share = step.exposed_share
     return f"{f'{share:.0%}' if share >= 0.01 else 'under 1%'} of the {_ms(step.step_s)} ms step"
 
 

@@ -50,5 +50,5 @@ def sharded_optimizer_s(problem: Problem, plan: Plan, reachable_s: float) -> flo
 
 def _best_s(problem: Problem, cost: CostModel, plan: Plan, more: Sequence[Offer] = ()) -> float:
     graph = staged(problem.graph, cost, [*problem.taken(plan), *more])
-    costs = [replace(cost, encoding=name) for name in {group.encoding for group in plan.groups}]
+    costs = [replace(cost, encoded_path=path, encoding=name) for path, name in sorted(plan.ways)]
     return min(simulate(graph, c, Optimal().good_layout(graph, c)).step_s for c in costs)

@@ -103,7 +103,7 @@ class Gatherer:
         for encoding, limit in sorted(break_even.items()):
             sent = measured_shares(self._peers, encoding, samples)
             share = sum(sent.get(n, 1.0) * sizes[n] for n in sizes) / max(1, sum(sizes.values()))
-            if share < min(limit, least):
+            if share < min(*self._peers.max([limit]), least):  # each rank has fitted its own
                 self.encoding, least = encoding, share
 
     def gather(self) -> None:

@@ -35,7 +35,7 @@ class Sharding:
         # For good: were it tied to an optimizer's life, each rank's collector would pick the step.
         self._parameters.update((id(parameter), parameter) for parameter in parameters)
         if fusion.active:
-            fusion.engine.model.routes.talk_directly()
+            fusion.before_sharding()
             kind = Shares(fusion.engine.model, self._parameters, self._reduced)
             fusion.engine.add_kind("share", kind)
         return self

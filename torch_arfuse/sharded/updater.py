@@ -202,7 +202,7 @@ class Updater:
             return
         self._plan, used = plan, {group.encoding for group in plan.groups}
         # A saved plan has no prices, and what pays for gradients may not for weights.
-        limits = {**self._fusion.engine.model.routes.break_even}
+        limits = self._fusion.cost.break_even if self._fusion.cost else {}
         limits[self._fusion.config.forced_encoding] = 1.0
         self.gatherer.choose_encoding(
             {name: limit for name, limit in limits.items() if name in used - {RAW}}

@@ -31,8 +31,26 @@ class GroupError(RuntimeError):
     """A process group could not be made. Raised on every rank."""
 
 
-def connect(peers: Peers, wanted: Wanted, timeout: timedelta) -> dict[str, dist.ProcessGroup]:
-    """Make all of the groups or none, and return those that this rank is in. A collective."""
+def swap_tokens(group: dist.ProcessGroup, device: torch.device) -> None:
+    """Send one value between every two ranks of a NCCL group, and wait for it."""
+    options: Any = dist.AllToAllOptions()
+    options.asyncOp = False
+    tokens = torch.zeros(2, group.size(), device=device)
+    work = group.alltoall_base(tokens[0], tokens[1], [], [], options)
+    if work is not None:
+        work.wait()
+    tokens.tolist()
+
+
+def connect(
+    peers: Peers, wanted: Wanted, timeout: timedelta, pairs: bool = False
+) -> dict[str, dist.ProcessGroup]:
+    """Make all of the groups or none, and return those that this rank is in. A collective.
+
+    With ``pairs``, every two ranks of a NCCL group also connect to each other.
+    """
+    if any(device.type == "cuda" for _, device in wanted.values()):
+        torch.cuda.empty_cache()  # after a step, it may hold all of the memory that NCCL needs
     prefix = peers.broadcast(f"torch_arfuse/{uuid.uuid4().hex}")
     store = dist.PrefixStore(prefix, compat.store_of(peers.group))
     own = [name for name, (ranks, _) in wanted.items() if peers.rank in ranks]
@@ -61,8 +79,11 @@ def connect(peers: Peers, wanted: Wanted, timeout: timedelta) -> dict[str, dist.
         options.asyncOp = False  # on the token's own stream, so that it can be freed at any time
         torch.cuda.set_device(device)
         with torch.cuda.stream(torch.cuda.Stream(device)):  # the caller may go on without us
-            made[name].allreduce([token := torch.zeros(1, device=device)], options)
-            token.item()
+            if pairs:
+                swap_tokens(made[name], device)
+            else:
+                made[name].allreduce([token := torch.zeros(1, device=device)], options)
+                token.item()
 
     def run_on_own(stage: Callable[[str], None]) -> None:
         for name in own:
@@ -72,6 +93,9 @@ def connect(peers: Peers, wanted: Wanted, timeout: timedelta) -> dict[str, dist.
                 advice = "; set GLOO_SOCKET_IFNAME" if wanted[name][1].type == "cpu" else ""
                 cause = f"{one_line(error)} on rank {peers.rank}"
                 message = f"the group {name!r} could not connect{advice} ({cause})"
+                if pairs:
+                    advice = "/dev/shm or the GPU's memory may be too small"
+                    message = f"the ranks could not connect in pairs; {advice} ({cause})"
                 raise GroupError(message) from error
 
     try:

@@ -21,7 +21,8 @@ from .manager import GroupManager, GroupSpec, Kind
 
 _NATIVE = {"cuda": ("nccl", "nccl2", "nccl-legacy"), "cpu": ("gloo",)}
 
-_PATHS = "paths"
+EVERYONE = "paths"
+"""The name of the group for the pipeline's messages."""
 
 _Shared = tuple[GroupManager, Counter[str], Pipeline]
 _shared: weakref.WeakKeyDictionary[dist.ProcessGroup, dict[torch.device, _Shared]]
@@ -57,6 +58,10 @@ class Lease:
             self._users.update(names)
         return [self.manager[spec.name] for spec in specs if self.peers.rank in spec.ranks]
 
+    def names(self, purpose: str) -> list[str]:
+        """Return the groups that have been taken for this purpose, with or without this rank."""
+        return self._taken.get(purpose, [])
+
     def group_of_all(self, purpose: str, kind: Kind) -> Communicator:
         return self.take(purpose, [GroupSpec(purpose, tuple(range(self.peers.size)), kind)])[0]
 
@@ -66,15 +71,15 @@ class Lease:
     @property
     def everyone(self) -> Communicator | None:
         """The group for the pipeline's messages, while it is open."""
-        return self.manager[_PATHS] if _PATHS in self._taken else None
+        return self.manager[EVERYONE] if EVERYONE in self._taken else None
 
     def keep_everyone(self, wanted: bool) -> None:
         """Open that group if it can be made, or give it back. A collective."""
         try:
             if wanted and not self.obstacle:
-                self.group_of_all(_PATHS, Kind.SEPARATE)
+                self.group_of_all(EVERYONE, Kind.SEPARATE)
             else:
-                self.give_back(_PATHS)
+                self.give_back(EVERYONE)
         except GroupError as error:
             self.obstacle = str(error)
 
@@ -83,6 +88,6 @@ class Lease:
         purposes = list(self._taken) if purpose is None else [purpose]
         names = [name for purpose in purposes for name in self._taken.pop(purpose, ())]
         self._users.subtract(names)
-        if _PATHS in names and not self._users[_PATHS]:
+        if EVERYONE in names and not self._users[EVERYONE]:
             self.pipeline.close()
         self.manager.destroy(name for name in names if not self._users[name])

@@ -15,7 +15,7 @@ import torch.distributed as dist
 from ... import compat
 from ..peers import Peers
 from .communicator import Communicator
-from .connect import GroupError, connect
+from .connect import GroupError, connect, swap_tokens
 
 _CPU = torch.device("cpu")
 
@@ -48,6 +48,8 @@ class GroupManager:
         self._timeout = compat.timeout_of(parent, device)
         self._specs: dict[str, GroupSpec] = {}
         self._made: dict[str, Communicator] = {}
+        self._paired: set[str] = set()
+        """The groups in which every pair of ranks is connected."""
         self._ends_with_parent = False
 
     @property
@@ -70,12 +72,32 @@ class GroupManager:
                 self.destroy(new)
                 raise
 
+    def connect_pairs(self, names: Iterable[str], least_size: int) -> None:
+        """Connect every pair of ranks in those of these groups that are so large. A collective.
+
+        NCCL would do that at a pair's first message, and a failure there breaks the communicator.
+        So it is first tried on copies of the groups, and if that fails, these are still sound.
+        """
+        new = [n for n in names if n not in self._paired and self.size(n) >= least_size]
+        if not new or self._device.type != "cuda":  # Gloo connects all pairs when it makes a group
+            return
+        peers = Peers(self._live_parent(), self._device)
+        wanted = {name: (self.ranks(name), self._device) for name in new}
+        for copy in connect(peers, wanted, self._timeout, pairs=True).values():
+            copy.shutdown()
+        peers.count(True)  # every rank has freed its copies' shared memory
+        for name in new:
+            if self.index(name) is not None:
+                swap_tokens(self[name].group, self._device)
+        self._paired.update(new)
+
     def destroy(self, names: Iterable[str] | None = None) -> None:
         """These groups or all, the newest first."""
         doomed = set(self._specs if names is None else names)
         for name in [name for name in reversed(self._specs) if name in doomed]:
             del self._specs[name]
             if made := self._made.pop(name, None):
+                self._paired.discard(name)
                 made.close()
 
     def __contains__(self, name: str) -> bool:
