@@ -100,7 +100,7 @@ def test_a_step_that_does_not_wait_pays_nothing_for_packing():
         "Config forbids it",
         "the gradients would keep 100% of their bytes",
         "it is predicted to be no faster, with 9% of the step exposed",
-        "that plan did not win its trial",
+        "the packed plan did not win its trial",
     ],
 )
 @on_ranks(2)

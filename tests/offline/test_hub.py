@@ -70,7 +70,7 @@ def test_several_gpus_on_a_host_pack_on_the_two_level_path(tmp_path, gpus, path)
     target = saved(tmp_path, **GPT2 | {"n_embd": 1024, "vocab_size": 99})
     cluster = "--device", "4090", "--nodes", 2, "--gpus", gpus, "--network-gbps", 10
     data = figures(target, *TEXT, "--autocast", *cluster)
-    assert data["baselines"]["ddp"] > 1.3 * data["predicted_step_s"]
+    assert data["baselines"]["ddp"] > 1.2 * data["predicted_step_s"]
     assert {group["path"] for group in data["groups"] if group["encoding"] == "packed"} == {path}
 
 

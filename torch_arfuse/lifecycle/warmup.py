@@ -110,14 +110,17 @@ class Warmup:
         delay = measured.overlap_delay
         cost = fit_slowdown(problem.ddp_graph, cost, facts.ddp_layout, delay.mean_s, delay.error_s)
         plan = self._solve(replace(problem, cost=cost, works=measured.works))
-        problem = self._solved
+        if self.problem is None:  # planning has failed
+            self._observer.publish(on_ddp)
+            return plan
+        problem = self.problem
         because = f"it is predicted to be no faster, with {exposed:.0%} of the step exposed"
         self.codes.unused |= dict.fromkeys(self.codes.names, because)
         if {self._config.route, encoding} & plan.choices:
             return plan
         plans = [plan] if plan.planner == Optimal.name else []
         if insists and problem.cost.encoding == RAW and not plan.choices & cost.encodings.keys():
-            plans += self._encoded_plans()
+            plans += self._encoded_plans(problem)
         if plans:
             return (yield from self._try(problem, plans, measured.forward_s, on_ddp))
         if plan.planner == "ddp":
@@ -209,7 +212,7 @@ class Warmup:
             if theirs.beats(result):
                 plan, result = other, theirs
             for name in other.choices & {*self.codes.names}:
-                self.codes.unused[name] = "that plan did not win its trial"
+                self.codes.unused[name] = f"the {name} plan did not win its trial"
         self.trial = result
         self.problem = problem = replace(problem, graph=replace(problem.graph, outside_s=outside_s))
         if result.plan_wins:
@@ -255,16 +258,15 @@ class Warmup:
     def _solve(self, problem: Problem) -> Plan:
         """Return a plan whose ranks are connected. Each keeps the problem, for its report."""
         plan = self._decider.decide(lambda: problem.described(problem.choose()))
-        self._solved, self.problem = problem, problem if plan.predicted_step_s else None
+        self.problem = problem if plan.predicted_step_s else None
         if not (closed := self._routes.connect(plan.ways)):
             return plan
         codes = {name: cost for name, cost in problem.cost.encodings.items() if name not in closed}
         cost = replace(problem.cost, encodings=codes, encoding=RAW)
         return self._solve(replace(problem, cost=cost))
 
-    def _encoded_plans(self) -> list[Plan]:
+    def _encoded_plans(self, problem: Problem) -> list[Plan]:
         """Return a plan in each code that can be sent, although another is predicted to win."""
-        problem = self._solved
         plans = [
             self._decider.decide(partial(problem.choose_in, n)) for n in problem.cost.encodings
         ]

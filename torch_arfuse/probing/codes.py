@@ -60,8 +60,10 @@ def measured_speed(peers: Peers, name: str, gradient_bytes: int, terms: int) -> 
     """Time the kernels on a sum of ``terms`` gradients like those of autocast. A collective."""
     generator = torch.Generator().manual_seed(peers.rank)
     count = min(_TIMED_VALUES[peers.device.type], _RUN * max(1, gradient_bytes // 128 // _RUN))
-    drawn = torch.randn(terms, count, generator=generator, dtype=torch.float32, device="cpu")
-    values = drawn.bfloat16().float().sum(0).to(peers.device)
+    values = torch.zeros(count, dtype=torch.float32, device="cpu")
+    for _ in range(terms):
+        values += torch.randn(count, generator=generator, dtype=torch.bfloat16, device="cpu")
+    values = values.to(peers.device)
     # Noise only ever adds time.
     times_s = map(
         min, zip(*(_coding_s(_code_of(name), values) for _ in range(_ROUNDS)), strict=True)
