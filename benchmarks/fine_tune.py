@@ -3,7 +3,8 @@
     torchrun --nproc-per-node 2 benchmarks/fine_tune.py
 
 The text is the language reference that ships with Python. Every run sees the same batches and the
-same dropout masks, runs under bf16 autocast, and clips its gradients.
+same dropout masks, runs under bf16 autocast, and clips its gradients. With --packed, every
+step after the first is packed whatever the link, and the algorithms are deterministic.
 """
 
 import argparse
@@ -25,12 +26,14 @@ from harness import setting, start_job
 BATCH, LENGTH = 2, 64
 
 
-def train(run: str, name: str, batches: Tensor) -> tuple[list[float], float]:
+def train(run: str, name: str, batches: Tensor, config: arfuse.Config) -> tuple[list[float], float]:
     """Return each step's loss, and the median time of the later steps."""
     # On CUDA, transformers would otherwise download kernels from its hub and run them.
     module = hf.AutoModelForCausalLM.from_pretrained(name, use_kernels=False)
     module.to(batches.device).train()
-    model = DistributedDataParallel(module) if run == "DDP" else arfuse.FusedDDP(module)
+    model = (
+        DistributedDataParallel(module) if run == "DDP" else arfuse.FusedDDP(module, config=config)
+    )
     optimizer: torch.optim.Optimizer
     if run.endswith("sharded"):
         optimizer = arfuse.ShardedOptimizer(model, AdamW, overlap=True, lr=5e-5, fused=True)
@@ -54,6 +57,8 @@ def train(run: str, name: str, batches: Tensor) -> tuple[list[float], float]:
         history[step] = loss.item() / dist.get_world_size()
         times_s.append(time.perf_counter() - start_s)
     dist.all_reduce(history)
+    if isinstance(model, arfuse.FusedDDP) and model.fusion.plan and dist.get_rank() == 0:
+        print(model.fusion.plan.summary())
     return history.tolist(), median(times_s[len(times_s) // 2 :])
 
 
@@ -64,8 +69,11 @@ def main() -> None:
     parser.add_argument("--model", default="distilbert/distilgpt2", help="a hub name or a folder")
     parser.add_argument("--steps", type=int, default=100)
     parser.add_argument("--sharded", action="store_true", help="add a run with ShardedOptimizer")
+    parser.add_argument("--packed", action="store_true", help="pack without a trial")
     args = parser.parse_args()
-    device = start_job()
+    torch.use_deterministic_algorithms(args.packed)
+    config = arfuse.Config(packing=args.packed or None)
+    device = start_job(share_gpus=args.packed)
 
     text = " ".join(" ".join(topics.values()).split())
     tokens = torch.tensor(
@@ -75,7 +83,7 @@ def main() -> None:
     starts = torch.randint(len(tokens) - LENGTH, (args.steps, BATCH, 1))
     batches = tokens[starts + torch.arange(LENGTH)].to(device)
     runs = ["DDP", "arfuse", *["arfuse, sharded"] * args.sharded]
-    losses, steps_s = zip(*(train(run, args.model, batches) for run in runs), strict=True)
+    losses, steps_s = zip(*(train(run, args.model, batches, config) for run in runs), strict=True)
     table = np.array(losses)
 
     if dist.get_rank() == 0:

@@ -1,43 +1,74 @@
-"""Packing, and unpacking with the sum, beside a plain copy of the same values. Both also scale.
+"""The packing kernels beside a plain copy of the same values.
 
-    python benchmarks/packing_speed.py [--device cuda]
-    ATEN_CPU_CAPABILITY=avx2 python benchmarks/packing_speed.py
+    python benchmarks/packing_speed.py [--device cuda] [--sizes 2 16]
+    ATEN_CPU_CAPABILITY=default python benchmarks/packing_speed.py
 
-A rate counts the bytes of the values once. On the CPU all of it runs on one core.
+A rate counts the bytes of a chunk's values once. The CPU uses one core. A GPU takes a new chunk for
+each launch, from more than its cache holds, and the host launches them all in advance.
 """
 
 import argparse
 import ctypes
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
+from statistics import median
 
 import torch
 from torch import Tensor
 
 from harness import hardware
-from kernel_speed import time_s
-from torch_arfuse.kernels import packing
+from torch_arfuse.encodings import Chunk, Outcome, Packed
+from torch_arfuse.trace import Clock
+
+CODE, RANKS, ROUNDS = Packed(), 4, 9
+Launch = Callable[[], object]
 
 
-def gradients(count: int, addends: int) -> Tensor:
-    """Draw values as autocast leaves them, and sum those of several ranks."""
-    return torch.stack([torch.randn(count).bfloat16().float() for _ in range(addends)]).sum(0)
+def summed(like: Tensor, terms: int) -> Tensor:
+    """Draw values as autocast leaves them, and add those of several ranks or micro-batches."""
+    return torch.stack([torch.randn_like(like).bfloat16() for _ in range(terms)]).float().sum(0)
 
 
-def cell(values: Tensor) -> str:
-    message = values.new_empty(packing.most_packed_bytes(values), dtype=torch.uint8)
-    total, size_bytes = torch.zeros_like(values), values.nbytes
-    copy: Callable[[], object] = partial(total.copy_, values)
+KINDS: dict[str, Callable[[Tensor], Tensor]] = {
+    "one rank's": partial(summed, terms=1),
+    "sums of four": partial(summed, terms=4),
+    "sums of 16": partial(summed, terms=16),
+    "half zeros": lambda like: summed(like, 1).relu(),
+    "plain fp32": torch.randn_like,
+}
+
+
+def launches(values: Tensor) -> tuple[float, list[Launch]]:
+    """Return the bits for each value, and the kernels of two ranks, of four, and a copy."""
+    counters = values.new_zeros(2 + RANKS, dtype=torch.int32)
+    whole = Chunk(values, 1, 0.25, 1.0, counters, values.new_zeros(len(Outcome._fields)))
+    cut, total = whole._replace(slices=RANKS), values.clone()
+    message = values.new_empty(1, CODE.most_bytes(values, 1), dtype=torch.uint8)
+    terms, sums = message.new_empty(2, RANKS, CODE.most_bytes(values, RANKS))
+    CODE.encode(whole, message)
+    CODE.encode(cut, terms)
+    for rank in range(RANKS):
+        CODE.reduce(cut, rank, terms, rank, sums[rank])
+    copy: Launch = partial(total.copy_, values)
     if values.is_cpu:
-        copy = partial(ctypes.memmove, total.data_ptr(), values.data_ptr(), size_bytes)
-    bits = 8 * int(packing.pack(values, message, 0.5)) / len(values)
-    calls: list[Callable[[], object]] = [
-        partial(packing.pack, values, message, 0.5),
-        partial(packing.unpack, message, total, total, 0.5),
+        copy = partial(ctypes.memmove, total.data_ptr(), values.data_ptr(), values.nbytes)
+    return 8 * CODE.sizes(message.unbind())[0] / len(values), [
+        partial(CODE.encode, whole, message),
+        partial(CODE.reduce, whole._replace(values=total), 0, message, 1, total),
+        partial(CODE.reduce, cut, 0, terms, 0, sums[0]),
+        partial(CODE.decode, cut._replace(values=total), sums),
+        copy,
     ]
-    *ours_s, copy_s = time_s([*calls, copy], max(1, 2**22 // size_bytes), values.device, rounds=9)
-    rates = (f"{size_bytes / s / 1e9:.1f} GB/s ({copy_s / s:.2f})" for s in ours_s)
-    return f"{bits:.1f} | {' | '.join(rates)}"
+
+
+def time_s(calls: Sequence[Launch], device: torch.device) -> float:
+    clock = Clock(device)
+    if device.type == "cuda":
+        torch.cuda._sleep(200_000 * len(calls))
+    start = clock.mark()
+    for call in calls:
+        call()
+    return clock.between_s(start, clock.mark()) / len(calls)
 
 
 def main() -> None:
@@ -45,15 +76,23 @@ def main() -> None:
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
-    device = torch.device(parser.parse_args().device)
-    print("| values | MiB | bits | pack (of a copy's rate) | unpack and add (of a copy's rate) |")
-    print("|---|---|---|---|---|")
-    for label, addends in (("one rank's", 1), ("the sum of four", 4)):
-        for size_mb in (1 / 16, 1, 16, 256):
-            values = gradients(int(size_mb * 2**18), addends).to(device)
-            print(f"| {label} | {size_mb:g} | {cell(values)} |", flush=True)
+    parser.add_argument("--sizes", type=float, nargs="+", default=[2, 16], metavar="MIB")
+    args = parser.parse_args()
+    device = torch.empty(0, device=args.device).device
+    print("| values | MiB | bits | encode | decode and add | reduce four | decode sums | copy |")
+    print(f"|{'---|' * 8}")
+    for label, draw in KINDS.items():
+        for size_mb in args.sizes:
+            like = torch.empty(int(size_mb * 2**18), device=device)
+            chunks = int(min(128, 256 // size_mb)) if like.is_cuda else 1
+            bits, rows = zip(*(launches(draw(like)) for _ in range(chunks)), strict=True)
+            columns = list(zip(*rows, strict=True))
+            rounds_s = [[time_s(calls, device) for calls in columns] for _ in range(ROUNDS)]
+            rates = (like.nbytes / median(each) / 1e9 for each in zip(*rounds_s, strict=True))
+            cells = " | ".join(f"{rate:.{int(rate < 100)}f}" for rate in rates)
+            print(f"| {label} | {size_mb:g} | {bits[0]:.1f} | {cells} |", flush=True)
     unit = torch.backends.cpu.get_cpu_capability() if device.type == "cpu" else "CUDA"
-    print(f"Measured on {hardware(device)}, with {unit}")
+    print(f"GB/s, measured on {hardware(device)}, with {unit}")
 
 
 if __name__ == "__main__":

@@ -9,8 +9,14 @@
 #include <cuda_bf16.h>
 #include <cuda_fp16.h>
 #define ARFUSE_INLINE __host__ __device__ __forceinline__
+#define ARFUSE_DEVICE __device__ __forceinline__  // under nvcc, for the GPU alone
+#define ARFUSE_UNROLL _Pragma("unroll")
+#define ARFUSE_ROLLED _Pragma("unroll 1")
 #else
 #define ARFUSE_INLINE inline __attribute__((always_inline))
+#define ARFUSE_DEVICE inline  // `flatten` on the caller goes deeper than `always_inline` lets it
+#define ARFUSE_UNROLL _Pragma("GCC unroll 8")
+#define ARFUSE_ROLLED _Pragma("GCC unroll 1")
 #endif
 
 #define ARFUSE_EXPORT extern "C" __attribute__((visibility("default")))
@@ -93,14 +99,17 @@ ARFUSE_INLINE Dst scale_cast(Src x, Math<Dst, Src> factor) {
   }
 }
 
-// Calls `visit` with a value of the type that `code` names in kernels/library.py.
+// As kernels/library.py numbers them.
+enum Type : int { kFloat, kDouble, kHalf, kBFloat16 };
+
+// Calls `visit` with a value of the type that `code` names.
 template <class Visit>
 void with_type(int code, Visit visit) {
   switch (code) {
-    case 0: return visit(float{});
-    case 1: return visit(double{});
-    case 2: return visit(Half{});
-    case 3: return visit(BFloat16{});
+    case kFloat: return visit(float{});
+    case kDouble: return visit(double{});
+    case kHalf: return visit(Half{});
+    case kBFloat16: return visit(BFloat16{});
   }
 }
 

@@ -1,174 +1,207 @@
-// Packing and unpacking a whole message on one core. It is compiled once for each instruction set.
+// Packing on the CPU. One core is the team, and takes the tiles and their groups in turn.
+// This is compiled once for each instruction set.
 #pragma once
 
+#include <array>
+
 #include "message.h"
-#include "packing_values.h"
 
-namespace arfuse {
-namespace packing {
+namespace arfuse::packing {
 
-// Packs `values * factor`. Returns the size of the message, of which at most `capacity` bytes have
-// been written.
-using Pack = int64_t(uint8_t* message, int64_t capacity, const void* values, int type,
-                     int64_t count, float factor);
-// Returns whether the message was whole. `store_lane` says what `own` and `factor` do.
-using Unpack = bool(void* values, int type, int64_t count, const uint8_t* message,
-                    int64_t capacity, const void* own, float factor);
-Pack pack_portable, pack_avx2, pack_avx512;
-Unpack unpack_portable, unpack_avx2, unpack_avx512;
+void run_portable(const Job& job);
+void run_avx2(const Job& job);
 
 namespace {  // so that the linker never takes one instruction set's copy for another's
 
-constexpr int kAheadBytes = 2048;
-
-// It stores whole words, so it needs `kMostWritten` bytes of room.
-struct Writer {
-  uint8_t* at;
-  Mask pending = 0;
-  unsigned used = 0;
-
-  ARFUSE_INLINE void put_bytes(const void* from, int size) { memcpy(at, from, size), at += size; }
-  ARFUSE_INLINE void put_short(Mask word, int size) { memcpy(at, &word, 8), at += size; }
-  ARFUSE_INLINE void put(Mask bits, int count) {
-    pending |= bits << used;
-    memcpy(at, &pending, 8);
-    const Mask rest = bits >> 1 >> (63 - used), is_full = -Mask((used + count) >> 6);
-    pending = rest | (pending & ~is_full);
-    at += is_full & 8;
-    used = (used + count) & 63;
+// For each value of each byte of 64 bits, the places of its ones among them, a byte each.
+constexpr auto kPlacesOfOnes = [] {
+  std::array<std::array<uint64_t, 256>, 8> tables = {};
+  for (int index = 0; index < 8 * 256; ++index) {
+    uint64_t& places = tables[index / 256][index % 256];
+    for (int bit = 8; bit--;)
+      places = index >> bit & 1 ? places << 8 | (index / 256 * 8 + bit) : places;
   }
-  ARFUSE_INLINE void finish() { put_short(pending, (used + 7) / 8); }
-};
+  return tables;
+}();
 
-// It loads whole words. What it returns has other bits above those that were asked for.
-struct Reader {
-  const uint8_t* start;
-  uint64_t bit = 0;
+template <template <class> class Instructions>
+class Core {
+ public:
+  using Isa = Instructions<Core>;
+  using Values = typename Isa::Values;
+  static constexpr int kMembers = 1;
 
-  ARFUSE_INLINE void get_bytes(void* to, int size) {
-    memcpy(to, start + bit / 8, size), bit += 8 * size;
+  // A `T` for each group.
+  template <class T>
+  struct Each {
+    T all[kGroups];
+    ARFUSE_INLINE T& operator[](int g) { return all[g]; }
+    ARFUSE_INLINE const T& operator[](int g) const { return all[g]; }
+  };
+
+  // The members of a team meet in these.
+  int member() const { return 0; }
+  void sync() const {}
+  bool any(bool x) const { return x; }
+  uint32_t most(uint32_t x) const { return x; }
+  uint32_t from_first(uint32_t x) const { return x; }
+  static void merge_into(uint32_t* word, uint32_t bits) { *word |= bits; }
+
+  // These call `visit(g)` for the first `groups`.
+  template <class Visit>
+  void each(int groups, Visit visit) const {
+    for (int g = 0; g < groups; ++g) visit(g);
   }
-  ARFUSE_INLINE Mask get_short(int size) {
-    Mask word;
-    memcpy(&word, start + bit / 8, 8), bit += 8 * size;
-    return word;
+
+  template <class Visit>
+  uint32_t ballot(int groups, Visit visit) const {
+    uint32_t mask = 0;
+    for (int g = groups; g--;) mask = 2 * mask + visit(g);
+    return mask;
   }
-  ARFUSE_INLINE Mask get(int count) {
-    Mask word, next;
-    memcpy(&word, start + bit / 8, 8), memcpy(&next, start + bit / 8 + 1, 8);
-    word = word >> bit % 8 | next << (8 - bit % 8);
-    bit += count;
-    return word;
-  }
-  ARFUSE_INLINE int bytes_read() const { return int((bit + 7) / 8); }
-};
 
-ARFUSE_INLINE uint32_t sum_of_words(const uint8_t* bytes, int64_t size) {
-  uint32_t sum = 0;
-#pragma GCC unroll 4
-  for (int64_t at = 0; at < size; at += 4) sum += Scalar::load(bytes + at);
-  return sum;
-}
-
-ARFUSE_INLINE void fetch_ahead(const void* block, int size) {
-  for (int line = 0; line < size; line += 64) {
-    __builtin_prefetch(reinterpret_cast<const void*>(uintptr_t(block) + kAheadBytes + line));
-  }
-}
-
-// Returns the byte that stands for the block's length.
-template <class Isa, class T>
-ARFUSE_INLINE int pack_block(uint8_t* to, const T* values, float factor) {
-  Writer out{to};
-  const bool coded = encode_block(load_block<Isa>(values, factor), out);
-  const int length = length_byte<T>(coded, int(out.at - to));
-  if (length == kStored) scale_block<Isa>(reinterpret_cast<T*>(to), values, factor);
-  return length;
-}
-
-template <class Isa, class T>
-int64_t pack(uint8_t* message, int64_t capacity, const T* values, int64_t count, float factor) {
-  const int64_t blocks = blocks_in(count), first = first_block_at(count);
-  uint8_t spare[kMostWritten];
-  T last[kBlockValues] = {};
-  memcpy(last, values + count / kBlockValues * kBlockValues, count % kBlockValues * sizeof(T));
-  int64_t size = first;
-  for (int64_t index = 0; index < blocks; ++index) {
-    const T* block = index < count / kBlockValues ? values + index * kBlockValues : last;
-    const bool has_room = size + kMostWritten <= capacity;
-    fetch_ahead(block, kBlockBytes<T>);
-    const int length = pack_block<Isa>(has_room ? message + size : spare, block, factor);
-    const int written = block_bytes<T>(length);
-    if (!has_room && size + written <= capacity) memcpy(message + size, spare, written);
-    if (first <= capacity) message[sizeof(Header) + index] = uint8_t(length);
-    size += written;
-  }
-  const int64_t whole = padded(size);
-  Header header = {kKind<T>, uint32_t(count), uint32_t(whole), 0};
-  if (whole <= capacity) {
-    memset(message + size, 0, whole - size);
-    memcpy(message, &header, sizeof header);
-    header.checksum = -sum_of_words(message, whole);
-  }
-  if (capacity >= int64_t{sizeof header}) memcpy(message, &header, sizeof header);
-  return whole;
-}
-
-template <class Isa, class T>
-bool unpack(T* values, int64_t count, const uint8_t* message, int64_t capacity, const T* own,
-            float factor) {
-  Header header;
-  if (capacity < int64_t{sizeof header}) return false;
-  memcpy(&header, message, sizeof header);
-  const int64_t size = header.size_bytes, blocks = blocks_in(count), whole = count / kBlockValues;
-  if (!is_valid<T>(header, count, capacity) || sum_of_words(message, size)) return false;
-
-  uint8_t spare[kMostWritten] = {};
-  T last[kBlockValues] = {};
-  const int64_t last_bytes = count % kBlockValues * sizeof(T);
-  if (own) memcpy(last, own + whole * kBlockValues, last_bytes);
-  int64_t at = first_block_at(count);
-  for (int64_t index = 0; index < blocks; ++index) {
-    const int length = message[sizeof(Header) + index], read = block_bytes<T>(length);
-    if (at + read > size) return false;
-    const uint8_t* from = message + at;
-    if (at + kMostWritten > size) from = static_cast<uint8_t*>(memcpy(spare, from, read));
-    T* to = index < whole ? values + index * kBlockValues : last;
-    fetch_ahead(to, kBlockBytes<T>);
-    Block<Isa> block = {};
-    if (length == kStored) {
-      block = load_block<Isa>(reinterpret_cast<const T*>(from));
-    } else if (Reader in{from}; length && !decode_block(in, length, block)) {
-      return false;
+  template <class Visit>
+  bool any_group(int groups, Visit visit) const {
+    for (int g = 0; g < groups; ++g) {
+      if (visit(g)) return true;
     }
-    store_block(block, to, !own ? own : index < whole ? own + index * kBlockValues : last, factor);
-    at += read;
+    return false;
   }
-  memcpy(values + whole * kBlockValues, last, last_bytes);
-  return padded(at) == size;
+
+  // Adds up the `Bytes` that `visit` returns.
+  template <class Visit>
+  uint32_t sum(int groups, Visit visit) const {
+    typename Isa::Sum sum;
+    each(groups, [&](int g) { sum.add(visit(g)); });
+    return sum.value();
+  }
+
+  // The same, for the lengths of a stream's fields. `start` gets that of this member's first.
+  template <class Visit>
+  uint32_t lay_out(int groups, uint32_t& start, Visit visit) const {
+    return start = 0, sum(groups, visit);
+  }
+
+  // Adds up a number for each of a tile's groups, and gives each the total of those before it.
+  template <class Visit>
+  uint32_t scan(Each<uint32_t>& starts, Visit visit) const {
+    uint32_t total = 0;
+    each(kGroups, [&](int g) { starts[g] = total, total += visit(g); });
+    return total;
+  }
+
+  // Returns what gives the values of each group of a tile. Zeros follow its `size_bytes`.
+  auto load(const void* from, uint32_t size_bytes, int type) {
+    const uint32_t step = group_bytes(type);
+    if (size_bytes < kGroups * step) {
+      memset(reinterpret_cast<char*>(&spare_) + size_bytes, 0, kGroups * step - size_bytes);
+      from = memcpy(&spare_, from, size_bytes);
+    }
+    return [=](int g) { return Isa::load(static_cast<const char*>(from) + g * step, type); };
+  }
+
+  // Writes the first `size_bytes` of the groups that `give(g)` returns.
+  template <class Give>
+  void store(void* to, uint32_t size_bytes, int type, Give give) {
+    const uint32_t step = group_bytes(type);
+    char* whole = static_cast<char*>(size_bytes < kGroups * step ? &spare_ : to);
+    for (int g = 0; g < kGroups; ++g) Isa::store(whole + g * step, give(g), type);
+    if (whole != to) memcpy(to, whole, size_bytes);
+  }
+
+  // Returns the `count` values that are kept. Their last group is padded with the last exponent.
+  const Each<Values>& close_up(const Each<Values>& values, const Each<uint32_t>& kept,
+                               const Each<uint32_t>& starts, uint32_t count) {
+    uint32_t* words = reinterpret_cast<uint32_t*>(&spare_);
+    each(kGroups, [&](int g) { Isa::close_up(words, starts[g], values[g], kept[g]); });
+    const uint32_t padding = words[count - 1] & 0x7f800000;
+    for (int i = 0; i < kGroupValues; ++i) words[count + i] = padding;
+    return spare_.values;
+  }
+
+  // Puts the zeros back among the values that `give(g)` returns, and calls `take(g, values)`.
+  template <class Give, class Take>
+  void open_up(int groups, Give give, const Each<uint32_t>& kept, const Each<uint32_t>& negative,
+               const Each<uint32_t>& starts, Take take) {
+    const uint32_t* words = reinterpret_cast<const uint32_t*>(&spare_);
+    each(groups, [&](int g) { spare_.values[g] = give(g); });
+    each(kGroups, [&](int g) { take(g, Isa::open_up(words, starts[g], kept[g], negative[g])); });
+  }
+
+  // A tile's code is written and read in a buffer of the team's, and copied to or from its message.
+  uint32_t* code() { return code_; }
+  void clear(uint32_t* words, uint32_t count) const { memset(words, 0, 4 * count); }
+  void fetch_code(const uint32_t* from, uint32_t words) { memcpy(code_, from, 4 * words); }
+  void flush_code(uint32_t* to, uint32_t words) const { memcpy(to, code_, 4 * words); }
+  // Only the first member learns the place.
+  uint32_t take_place(uint32_t* cursor, uint32_t words) const { return (*cursor += words) - words; }
+
+  // Returns the last 7 bits of the place of each one in the stream, after those of -1; or null,
+  // unless there are `count` ones.
+  const uint8_t* find_ones(const uint32_t* stream, int words, uint32_t count) {
+    uint8_t *ones = ones_ + 32, *next = ones;
+    ones[-1] = 255;
+    uint64_t first = 0;
+    for (int word = 0; word < words && next <= ones + count; word += 2) {
+      const uint64_t bits =
+          stream[word] | (word + 1 < words ? uint64_t{stream[word + 1]} << 32 : 0);
+      uint64_t places[8];  // all loaded first, since no load may pass a store to an unknown address
+      ARFUSE_FOR(i, 8) places[i] = kPlacesOfOnes[i][bits >> 8 * i & 255] + first;
+      ARFUSE_FOR(i, 8)
+        memcpy(next + (i ? __builtin_popcountll(bits << (64 - 8 * i)) : 0), &places[i], 8);
+      next += __builtin_popcountll(bits), first ^= 0x4040404040404040;
+    }
+    return next == ones + count ? ones : nullptr;
+  }
+
+  // Has the coming tile's values fetched, a group at a time, while this one is worked on.
+  void expect(const char* values) { ahead_ = uintptr_t(values); }
+  void fetch_ahead() {
+    ARFUSE_FOR(line, 2) __builtin_prefetch(reinterpret_cast<const void*>(ahead_ + 64 * line));
+    ahead_ += 128;
+  }
+
+ private:
+  static uint32_t group_bytes(int type) { return type == kFloat ? 128 : 64; }
+
+  struct {
+    Each<Values> values;
+    Values beyond;
+  } spare_ = {};
+  uint32_t code_[kCodeWords] = {};
+  alignas(32) uint8_t ones_[32 + kTileValues + 96] = {};
+  uintptr_t ahead_ = 0;
+};
+
+template <class Team, int kType, bool kReads, bool kWrites>
+__attribute__((flatten, noinline)) void run_tiles(const Job& given) {
+  Job job = given;
+  job.type = kType;  // for the compiler to know
+  Team team;
+  const Cutting cutting(job);
+  const Work<Team> work{team, job, cutting};
+  const uint32_t flags = work.survey(), jobs = job.jobs(), all = flags ? 0 : jobs * cutting.tiles;
+  bool whole = true;
+  for (uint32_t number = 0, next = 1; number < all; ++number, ++next) {
+    if (uint32_t size_bytes; next < all) {
+      team.expect(cutting.find(job, job.slice_of(next % jobs), next / jobs, size_bytes));
+    }
+    whole &= work.template run<kReads, kWrites>(job.slice_of(number % jobs), number / jobs);
+  }
+  if constexpr (kWrites) {
+    job.counters[kFlagsFound] = whole ? 0 : kDamaged;
+    work.seal(flags);
+  } else {
+    work.report(whole ? flags : kDamaged);
+  }
+}
+
+template <class Team>
+void run_job(const Job& job) {
+  with_constants(job, [&](auto type, auto reads, auto writes) {
+    run_tiles<Team, type.value, reads.value, writes.value>(job);
+  });
 }
 
 }  // namespace
-}  // namespace packing
-}  // namespace arfuse
-
-#define ARFUSE_DEFINE_PACKING(name, Isa)                                                          \
-  int64_t pack_##name(uint8_t* message, int64_t capacity, const void* values, int type,           \
-                      int64_t count, float factor) {                                              \
-    int64_t size = 0;                                                                             \
-    with_packed_type(type, [&](auto tag) {                                                        \
-      using T = decltype(tag);                                                                    \
-      size = pack<Isa>(message, capacity, static_cast<const T*>(values), count, factor);          \
-    });                                                                                           \
-    return size;                                                                                  \
-  }                                                                                               \
-  bool unpack_##name(void* values, int type, int64_t count, const uint8_t* message,               \
-                     int64_t capacity, const void* own, float factor) {                           \
-    bool whole = false;                                                                           \
-    with_packed_type(type, [&](auto tag) {                                                        \
-      using T = decltype(tag);                                                                    \
-      whole = unpack<Isa>(static_cast<T*>(values), count, message, capacity,                      \
-                          static_cast<const T*>(own), factor);                                    \
-    });                                                                                           \
-    return whole;                                                                                 \
-  }
+}  // namespace arfuse::packing

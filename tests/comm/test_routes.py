@@ -13,9 +13,9 @@ import torch_arfuse as arfuse
 from language import Language, message_sizes, rows_plan, run, tokens
 from machines import CUBE_MESH, MACHINES, pairs, switched
 from ranks import assert_same_on_every_rank, device, on_ranks
-from torch_arfuse.comm import Routes
+from torch_arfuse.comm import Routes, pipeline
 from torch_arfuse.comm.groups import Communicator, Lease
-from torch_arfuse.comm.paths import path, trees
+from torch_arfuse.comm.paths import trees
 from torch_arfuse.comm.peers import Peers
 from torch_arfuse.planning import BackwardGraph, CostModel, Gradient, Link, Optimal, Plan
 from torch_arfuse.topology import Topology
@@ -33,7 +33,7 @@ def islands():
 
 
 def small_chunks():
-    return mock.patch.dict(path._CHUNK_BYTES, cpu=(512, 512), cuda=(512, 512))
+    return mock.patch.dict(pipeline._CHUNK_BYTES, cpu=(512, 512), cuda=(512, 512))
 
 
 def delayed(method):

@@ -12,9 +12,9 @@ from torch import nn
 import cuda_standin
 import torch_arfuse as arfuse
 from language import slow_link
+from operations import bytes_sent
 from ranks import assert_same_on_every_rank, device, on_gpus, on_ranks
-from torch_arfuse.comm import coder
-from torch_arfuse.comm.groups import Communicator
+from torch_arfuse.comm.collectives import lengths
 from torch_arfuse.encodings.packed import Packed
 from torch_arfuse.kernels import library
 from torch_arfuse.lifecycle.trial import Trial
@@ -50,19 +50,6 @@ def step(twins, autocast=True, change=lambda loss: loss):
 def assert_equal_bits(twins):
     for theirs, ours in zip(*(model.parameters() for model in twins), strict=True):
         torch.testing.assert_close(ours.grad, theirs.grad, rtol=0, atol=0, equal_nan=True)
-
-
-@contextlib.contextmanager
-def bytes_sent():
-    sent, exchange = [], Communicator.exchange
-
-    def counting(self, sends, receives, tag=0):
-        sends = list(sends)
-        sent.extend(message.nbytes for _, message in sends)
-        return exchange(self, sends, receives, tag)
-
-    with mock.patch.object(Communicator, "exchange", counting):
-        yield sent
 
 
 @pytest.mark.parametrize("make", [wide, MixedDtypes])
@@ -106,7 +93,7 @@ def test_noise_goes_raw_and_is_tried_again():
         for p, bits in zip(model.parameters(), noise, strict=True)
     ]
     was_packed = []
-    with mock.patch.object(coder, "_REST_STEPS", 5):
+    with mock.patch.object(lengths, "_REST_STEPS", 5):
         for index in range(9):
             for hook in hooks if index == 3 else ():
                 hook.remove()
@@ -142,6 +129,7 @@ def test_the_planner_packs_where_the_link_is_slow(bytes_per_s, packing, packs, t
     cost = CostModel({"flat": Link.assumed(1e-5, bytes_per_s)})
     with (
         mock.patch("torch_arfuse.lifecycle.preparation.probe", return_value=cost),
+        mock.patch("torch_arfuse.lifecycle.timings.pool_exposed_share", return_value=0.0),
         mock.patch.object(Trial, "of", return_value=Trial(8, 1.0, 0.0, 2.0)),
     ):
         twins = Twins(wide(), arfuse.Config(packing=packing))
@@ -189,9 +177,7 @@ def test_a_step_waits_once_on_the_host():
         loss = loss_of(twins.fused(batch()).float())
     with cuda_standin.counting() as counted:
         loss.backward()
-    with cuda_standin.counting() as one_read:
-        loss.detach()[None].tolist()
-    assert counted["host_syncs"] == one_read["host_syncs"] > 0
+    assert counted["host_syncs"] == 1
 
 
 @on_gpus(2)

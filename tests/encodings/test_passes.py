@@ -9,12 +9,13 @@ import torch
 import torch.distributed as dist
 
 from machines import pairs
-from operations import Operations
+from operations import Operations, bytes_sent
 from ranks import device, on_gpus, on_ranks
 from torch_arfuse.comm import Routes
-from torch_arfuse.comm.groups import Communicator, Lease
+from torch_arfuse.comm.groups import Lease
 from torch_arfuse.comm.peers import Peers
-from torch_arfuse.comm.pipeline import Pipeline, wait_for
+from torch_arfuse.comm.pipeline import Pipeline, Slot
+from torch_arfuse.encodings import DamagedMessageError, Packed
 from torch_arfuse.kernels import library, packing
 
 COUNT = 64 * 12 * 20
@@ -48,20 +49,26 @@ def mean(route, values):
 def watching():
     """Run the hops on this thread, and list torch's operations and our kernels as passes."""
 
-    def at_once(self, start):
-        wait_for(start(16))
+    def at_once(self, chunks):
+        for start in chunks:
+            for hop in start(Slot(device())):
+                hop()()
         return lambda: None
 
-    def listed(name, kernel):
-        def call(*arguments):
-            seen.names.append(name)
-            seen.counts.append(arguments[2 if name == "unpack" else 4])
-            return kernel(*arguments)
+    def scale_cast(*arguments):
+        seen.names.append("scale_cast")
+        seen.counts.append(arguments[4])
+        return originals["scale_cast"](*arguments)
 
-        return call
+    def run_packing(pointer):
+        job = pointer._obj
+        slices = 1 if job.kind == packing.REDUCE else job.slices - (job.slice >= 0)
+        seen.names.append(["encode", "reduce", "decode"][job.kind])
+        seen.counts.append(job.count * slices / job.slices)
+        return originals["run_packing"](pointer)
 
-    kernels = library.kernels_on(torch.empty(0, device=device()).device)
-    ours = {n: listed(n, kernels[n]) for n in ("pack", "unpack", "scale_cast") if n in kernels}
+    originals = dict(kernels := library.kernels_on(torch.empty(0, device=device()).device))
+    ours = {f.__name__: f for f in (scale_cast, run_packing) if f.__name__ in kernels}
     with (
         mock.patch.object(Pipeline, "submit", at_once),
         mock.patch.dict(kernels, ours),
@@ -88,18 +95,13 @@ def test_the_passes_over_a_bucket_on_two_ranks():
     narrow = {"scale_cast" if device().type == "cpu" else "mul": 1, "copy_": 1}
     assert passes("raw") == {"mul_": 1}
     assert passes("raw", torch.bfloat16) == narrow
-    assert passes("packed") == {"pack": 1, "unpack": 1}
-    assert passes("packed", torch.bfloat16) == narrow | {"pack": 1, "unpack": 1}
+    assert passes("packed") == {"encode": 1, "reduce": 1}
+    assert passes("packed", torch.bfloat16) == narrow | {"encode": 1, "reduce": 1}
 
 
 @on_ranks(3, gpu=True)
-def test_on_more_ranks_only_the_own_slice_gets_further_passes():
-    found = passes("packed")
-    assert (found.pop("pack"), found.pop("unpack")) == (1, 1.33)
-    expected = {"mul_": 1} if device().type == "cpu" else {"mul": 1, "where": 1}
-    if dist.get_rank() == 2:  # its own term is the third of the sum
-        expected |= {"mul": expected.get("mul", 0) + 1, "add": 1}
-    assert found == {name: round(slices / 3, 2) for name, slices in expected.items()}
+def test_on_more_ranks_only_the_three_kernels_pass_over_it():
+    assert passes("packed") == {"encode": 0.67, "reduce": 0.33, "decode": 1}
 
 
 @on_ranks(2, 3, 5, gpu=(2, 3))
@@ -108,7 +110,7 @@ def test_the_bits_are_those_of_scaling_summing_and_scaling_again():
     before = 2.0 ** -math.ceil(math.log2(ranks))
     after = 1 / ranks / before
     for dtype in (torch.float32, torch.bfloat16, torch.float16):
-        for count in (1, 1000 * ranks):
+        for count in (100 * ranks + 1, 1000 * ranks):
             everyone = terms(dtype, count)
             expected = sum((everyone * before).float()).to(dtype) * after
             with open_route("packed") as route:
@@ -137,28 +139,25 @@ def test_a_chunk_that_does_not_fit_is_scaled_once(path):
             everyone = terms(bits=bits)
             transfer = mean(route, values := everyone[dist.get_rank()].clone())
             torch.testing.assert_close(values, everyone.mean(0))
-    assert transfer.sent_bytes() > values.nbytes
+    if path == "two-level" and dist.get_rank() == 1:  # it sends nothing across the islands
+        assert transfer.sent_bytes() == values.nbytes
+    else:
+        assert transfer.sent_bytes() > 1.3 * values.nbytes
 
 
-@on_gpus(2)
-def test_a_damaged_message_is_sent_again_and_one_that_escapes_the_checksum_raises():
-    def damaging(*changes):
-        def pack(values, message, factor):
-            size_bytes = packing.pack(values, message, factor)
-            for place, change in changes:
-                message[place : place + 1].add_(change)
-            return size_bytes
+@on_ranks(3, gpu=True)
+def test_a_damaged_message_raises_on_every_rank():
+    def damaging(self, chunk, outbox, skip):
+        encode(self, chunk, outbox, skip)
+        outbox[0, 28:29].add_(1)  # the size of the first tile
 
-        return mock.patch("torch_arfuse.encodings.packed.Packed.encode_scaled", staticmethod(pack))
-
-    everyone = terms()
-    with open_route("packed") as route:
-        with damaging((20, 1)) if dist.get_rank() else contextlib.nullcontext():
-            mean(route, values := everyone[dist.get_rank()].clone())
-        assert torch.equal(values, sum(everyone / 2))
-        # The lengths of two blocks, at the same place in their words.
-        with damaging((20, 1), (24, -1)), pytest.raises(packing.DamagedMessageError):
-            mean(route, everyone[dist.get_rank()].clone())
+    encode, patch = Packed.encode, mock.patch.object(Packed, "encode", damaging)
+    with (
+        open_route("packed") as route,
+        patch if dist.get_rank() == 1 else contextlib.nullcontext(),
+        pytest.raises(DamagedMessageError),
+    ):
+        mean(route, terms()[dist.get_rank()])
 
 
 @on_ranks(2, 3, gpu=True)
@@ -167,12 +166,9 @@ def test_a_transfer_knows_its_bytes():
     for wire_dtype, share in ((None, 1), (torch.bfloat16, 0.5)):
         with open_route("raw", wire_dtype) as route:
             assert mean(route, values.clone()).sent_bytes() == share * values.nbytes
-    spy = mock.patch.object(
-        Communicator, "exchange", autospec=True, side_effect=Communicator.exchange
-    )
     with open_route("packed") as route:
         mean(route, values.clone())
-        with spy as exchange:
+        with bytes_sent() as sent:
             sent_bytes = mean(route, values.clone()).sent_bytes()
-    wire_bytes = sum(m.nbytes for call in exchange.call_args_list for _, m in call.args[1])
+    wire_bytes = sum(sent)
     assert sent_bytes == round(wire_bytes * ranks / (2 * (ranks - 1))) < values.nbytes / 2

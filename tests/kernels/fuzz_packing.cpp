@@ -1,73 +1,119 @@
-// Feeds damaged messages to the CPU's decoder and to a CUDA thread's, in buffers of exactly their
-// size. Each has a right checksum, so that it gets past that check.
-#include <cstdio>
-#include <cstdlib>
+// Runs the packing jobs of the CPU and of a warp on whole, damaged, short and overflowing messages,
+// in buffers of exactly their size. Both must refuse the same messages, and read the others alike.
+#include <cmath>
 #include <random>
 #include <vector>
 
+#include "../cuda-standin/src/warps.h"
 #ifdef __AVX2__
 #include "packing_x86.cpp"
-#define ISA Simd
+#define ISA Avx2
 #else
 #include "packing_cpu.h"
 #define ISA Scalar
 #endif
-#include "packing_grid.h"
+#include "packing_warp.h"
 
 using namespace arfuse;
 using namespace arfuse::packing;
+using Bytes = std::vector<uint8_t>;
 
+constexpr int kType = ARFUSE_TYPE;
 std::mt19937 draw(0);
 
-template <class T>
-bool unpack_as_cuda_does(std::vector<T>& values, const std::vector<uint8_t>& message) {
-  const int64_t count = values.size(), size = message.size();
-  if (!valid_size<T>(message.data(), size, count)) return false;
-  std::vector<int32_t> ends(blocks_in(count));
-  int32_t total = 0;
-  for (size_t i = 0; i < ends.size(); ++i) {
-    ends[i] = total += block_bytes<T>(message[sizeof(Header) + i]);
+#define CHECK(x) (x) || (fprintf(stderr, "line %d: %s\n", __LINE__, #x), exit(1), false)
+
+template <bool kReads, bool kWrites>
+void run(const Job& job, bool on_warps) {
+  if (!on_warps) return run_tiles<Core<ISA>, kType, kReads, kWrites>(job);
+  const Cutting cutting(job);
+  standin::run_grid(divide_up(job.jobs() * cutting.tiles, kWarpsInBlock), kWarpsInBlock * 32,
+                    [&] { packing_kernel<kType, kReads, kWrites>(job, cutting); });
+}
+
+Bytes random_values(uint32_t count) {
+  const uint32_t kept = ~0u << draw() % 24, spread = draw() % 2 * draw() % 90, zeros = draw() % 5;
+  const int item_bytes = kType == kFloat ? 4 : 2;
+  Bytes bytes(count * item_bytes);
+  for (uint32_t i = 0; i < count; ++i) {
+    float x = std::ldexp(std::normal_distribution<float>()(draw), -int(draw() % (spread + 1)));
+    x = draw() % 4 < zeros ? (spread % 2 ? x * 0 : 0)
+                           : bit_cast<float>(bit_cast<uint32_t>(x) & kept);
+    const uint32_t bits = kType == kFloat  ? bit_cast<uint32_t>(x)
+                          : kType == kHalf ? to_half(x).bits
+                                           : to_bfloat16(x).bits;
+    memcpy(&bytes[i * item_bytes], &bits, item_bytes);
   }
-  bool whole = true;
-  for (size_t i = 0; i < ends.size(); ++i) {
-    whole &= read_block(values.data(), count, message.data(), size, ends.data(), i, values.data(), 0.5f);
+  return bytes;
+}
+
+void damage(Bytes& message, uint32_t table_end) {
+  for (int changes = 1 + draw() % 4; changes--;) {
+    const size_t at = draw() % (draw() % 2 ? table_end : message.size()), fill = draw() % 4;
+    const size_t end = std::min(message.size(), at + (draw() % 4 ? 1 : draw() % 300));
+    for (size_t i = at; i < end; ++i)
+      message[i] = fill < 2 ? message[i] ^ 1 << draw() % 8 : -fill % 2;
   }
-  return whole;
+  if (draw() % 4 == 0) {
+    const uint32_t size = std::max(sizeof(Header), draw() % message.size() / 8 * 8);
+    message = Bytes(message.begin(), message.begin() + size);
+    if (draw() % 2) reinterpret_cast<Header*>(message.data())->size_bytes = size;
+  }
 }
 
 // Returns whether the message was refused.
-template <class T>
 bool attempt() {
-  std::vector<T> values(1 + draw() % 400);
-  const uint32_t kept = ~0u << draw() % 24, spread = draw() % 60, zeros = draw() % 4;
-  for (T& value : values) {
-    const float x = std::ldexp(std::normal_distribution<float>()(draw), -int(draw() % (spread + 1)));
-    value = scale_cast<T>(draw() % 4 < zeros ? 0 : bit_cast<float>(bit_cast<uint32_t>(x) & kept), 1);
-  }
-  std::vector<uint8_t> message(pack<ISA>(nullptr, 0, values.data(), values.size(), 1));
-  pack<ISA>(message.data(), message.size(), values.data(), values.size(), 1);
+  uint32_t counters[kFirstCursor + 1] = {};
+  Job job = {};
+  job.count = 1 + draw() % 2500, job.type = kType, job.slices = 1, job.slice = -1;
+  job.before = job.after = 1, job.counters = counters;
+  Bytes values = random_values(job.count);
+  job.values = reinterpret_cast<char*>(values.data());
+  const auto encode = [&](uint32_t room) {
+    Bytes message(room);
+    Job encoding = job;
+    encoding.kind = kEncode, encoding.outbox = message.data(), encoding.out_bytes = room;
+    return run<false, true>(encoding, draw() % 2), message;
+  };
+  const auto header_of = [](const Bytes& message) {
+    return *reinterpret_cast<const Header*>(message.data());
+  };
+  const uint32_t size = header_of(encode(sizeof(Header))).size_bytes;
+  const bool overflows = draw() % 8 == 0, is_damaged = !overflows && draw() % 6;
+  Bytes message = encode(overflows ? std::max(sizeof(Header), draw() % size) : size);
+  CHECK(header_of(message).size_bytes == size && size <= Cutting(job).most_bytes(job));
+  if (is_damaged) damage(message, Cutting(job).table_end());
 
-  for (int changes = draw() % 6; changes--;) {
-    const size_t at = draw() % message.size(), end = at + (draw() % 4 ? 1 : draw() % 300);
-    const int fill = draw() % 3;
-    for (size_t i = at; i < end && i < message.size(); ++i) message[i] = fill ? draw() : 255;
+  job.inbox = message.data(), job.in_bytes = message.size(), job.received = 1;
+  Outcome outcomes[2] = {};
+  Bytes results[2];
+  uint32_t flags[2];
+  for (bool on_warps : {false, true}) {
+    Job decoding = job, adding = job;
+    results[on_warps].resize(values.size());
+    decoding.kind = kDecode, decoding.outcome = &outcomes[on_warps];
+    decoding.values = reinterpret_cast<char*>(results[on_warps].data());
+    run<true, false>(decoding, on_warps);
+    Bytes sum(Cutting(job).most_bytes(job));
+    adding.kind = kReduce, adding.slice = 0, adding.own = 1, adding.outbox = sum.data(),
+    adding.out_bytes = sum.size();
+    run<true, true>(adding, on_warps);
+    flags[on_warps] = header_of(sum).agreed.flags;
+    CHECK(!counters[kTilesDone] && !counters[kFlagsFound] && !counters[kFirstCursor]);
   }
-  if (draw() % 8 == 0) message = {message.begin(), message.begin() + draw() % message.size()};
-  if (message.size() >= sizeof(Header)) {
-    const uint32_t size = message.size() / 4 * 4;
-    if (draw() % 2) memcpy(&message[8], &size, 4);
-    const uint32_t checksum = -sum_of_words(message.data(), size, 0, 1);
-    memcpy(&message[4 * kChecksumWord], &checksum, 4);
-  }
-  const bool whole =
-      unpack<ISA>(values.data(), values.size(), message.data(), message.size(), values.data(), 0.5f);
-  unpack_as_cuda_does(values, message);
-  return !whole;
+  const bool refused = outcomes[0].damaged || outcomes[0].overflowed;
+  CHECK(!memcmp(&outcomes[0], &outcomes[1], sizeof(Outcome)));
+  CHECK(flags[0] == flags[1] && refused == bool(flags[0]));
+  CHECK(refused || results[0] == results[1]);
+  CHECK(is_damaged ||
+        (overflows ? outcomes[0].overflowed && !outcomes[0].damaged : results[0] == values));
+  return refused;
 }
 
-int main() {
+int main(int argc, char** argv) {
+  const int attempts = atoi(argv[1]);
   int refused = 0;
-  for (int i = 0; i < 10000; ++i) refused += attempt<float>() + attempt<Half>() + attempt<BFloat16>();
+  for (int i = 0; i < attempts; ++i) refused += attempt();
   printf("refused %d\n", refused);
-  return refused < 10000;
+  return refused < attempts / 2;
 }

@@ -1,18 +1,19 @@
 """The packed code gives back every bit, on every instruction set, and refuses damaged messages."""
 
-import ctypes
 import random
 import shutil
 import subprocess
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
 
+from torch_arfuse.encodings import Chunk, Outcome, Packed
 from torch_arfuse.kernels import library, packing
 
+CODE, VECTOR_LEVEL = Packed(), library._vector_level
 ROOT = Path(__file__).parents[2]
-DEVICES = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 DTYPES = pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16], ids=str)
 SPECIAL = [0.0, -0.0, float("inf"), -float("inf"), float("nan"), 1e-45, -1e-40, 6e-8, 65504.0]
 
@@ -36,6 +37,7 @@ def random_values(draws, count, dtype):
         lambda n: normal(n),
         lambda n: normal(n).bfloat16(),
         lambda n: normal(n).half(),
+        lambda n: sum(normal(1).abs() * torch.randn(n, generator=generator).half() for _ in "ab"),
         lambda n: sum(normal(n).bfloat16().float() for _ in range(draws.randint(2, 9))),
         lambda n: normal(n).bfloat16() * some(n),
         lambda n: torch.where(some(n), normal(n), 0),
@@ -46,7 +48,7 @@ def random_values(draws, count, dtype):
     ]
     pieces = []
     while sum(map(len, pieces)) < count:
-        pieces.append(draws.choice(kinds)(draws.choice([1, 50, 64, 300])).to(dtype))
+        pieces.append(draws.choice(kinds)(draws.choice([1, 50, 64, 300, 2100])).to(dtype))
     return torch.cat(pieces)[:count]
 
 
@@ -55,138 +57,169 @@ def assert_same_numbers(found, expected):
     assert torch.equal(*(bits(t.masked_fill(t.isnan(), 0)) for t in (found, expected)))
 
 
-def packed(values, factor=1.0):
-    message = values.new_empty(packing.most_packed_bytes(values), dtype=torch.uint8)
-    return message[: int(packing.pack(values, message, factor))]
+def chunk_of(values, slices=1, before=1.0, after=1.0):
+    counters = values.new_zeros(2 + slices, dtype=torch.int32)
+    outcome = values.new_zeros(len(Outcome._fields), dtype=torch.float32)
+    return Chunk(values, slices, before, after, counters, outcome)
 
 
-def is_refused(message, values):
-    try:
-        return bool(packing.unpack(message, values))
-    except packing.DamagedMessageError:
-        return True
+def outcome_of(chunk):
+    assert not chunk.counters.any()
+    return Outcome(*chunk.outcome.tolist())
 
 
-@DEVICES
+def packed(values, slices=1, factor=1.0, room=None):
+    room = room or CODE.most_bytes(values, slices)
+    outbox = torch.full((slices, room), 7, dtype=torch.uint8, device=values.device)
+    CODE.encode(chunk := chunk_of(values, slices, factor), outbox)
+    assert not chunk.counters.any()
+    return outbox
+
+
+def size_of(values):
+    return CODE.sizes(packed(values, room=CODE.header_bytes))[0]
+
+
+def unpack(inbox, values, factor=1.0):
+    CODE.decode(chunk := chunk_of(values, len(inbox), after=factor), inbox)
+    return outcome_of(chunk)
+
+
+@pytest.fixture(params=["simd", "portable", pytest.param("cuda", marks=pytest.mark.gpu)])
+def unit(request, monkeypatch):
+    """Return the device, on which this instruction set then runs."""
+    if request.param == "portable":
+        monkeypatch.setattr(library, "_vector_level", lambda: 0)
+        monkeypatch.setattr(library, "_kernels_for", library._kernels_for.__wrapped__)
+    return "cuda" if request.param == "cuda" else "cpu"
+
+
 @DTYPES
-def test_every_bit_comes_back(device, dtype):
+def test_every_bit_comes_back(unit, dtype):
     draws = random.Random(0)
-    for count in [1, 2, 63, 64, 65, *(draws.randint(1, 5000) for _ in range(60))]:
-        offset = draws.randrange(4)
+    for count in [1, 2, 31, 1023, 1024, 1025, *(draws.randint(1, 12000) for _ in range(60))]:
+        offset, slices = draws.choice([0, 0, 1, 2]), draws.choice([1, 1, 3, 8, 40])
         original = random_values(draws, offset + count, dtype)
-        values, found = original.to(device)[offset:], torch.ones(count + 9, dtype=dtype).to(device)
-        message = packed(values)
-        assert torch.equal(message.cpu(), packed(original[offset:])), "devices write alike"
-        assert not is_refused(message, found[1:-8])
-        assert torch.equal(bits(found[1:-8]), bits(values))
-        assert found[0] == 1 and (found[-8:] == 1).all()
-
-        total = random_values(draws, count, dtype).to(device)
-        expected = total + values
-        packing.unpack(message, total, total)
-        assert_same_numbers(total, expected)
+        values, found = original.to(unit)[offset:], torch.ones(count + 16, dtype=dtype).to(unit)
+        inbox, target = packed(values, slices), found[8 - offset :][:count]
+        assert not any(unpack(inbox, target)[2:])
+        assert torch.equal(bits(target), bits(values))
+        assert (found[: 8 - offset] == 1).all() and (found[8 - offset + count :] == 1).all()
 
 
 @DTYPES
-@pytest.mark.parametrize("unit", [2, 1, 0, pytest.param("cuda", marks=pytest.mark.gpu)])
-def test_a_factor_gives_the_bits_of_a_pass_of_its_own(unit, dtype, monkeypatch):
-    device = "cuda" if unit == "cuda" else "cpu"
-    level = min(library._vector_level(), 0 if unit == "cuda" else unit)
-    monkeypatch.setattr(library, "_vector_level", lambda: level)
-    monkeypatch.setattr(library, "_kernels_for", library._kernels_for.__wrapped__)
-    draws, every = random.Random(4), torch.arange(-(2**15), 2**15).short()
+def test_every_instruction_set_reads_what_the_others_write(unit, dtype):
+    values = random_values(random.Random(1), 90_000, dtype)
+    ours, found = packed(values.to(unit), 3), torch.empty_like(values)
+    with mock.patch.object(library, "_vector_level", VECTOR_LEVEL):
+        theirs = packed(values, 3)
+        assert not any(unpack(ours.cpu(), found)[2:]) and torch.equal(bits(found), bits(values))
+    assert CODE.sizes(ours) == CODE.sizes(theirs)
+    unpack(theirs.to(unit), found := torch.empty_like(values, device=unit))
+    assert torch.equal(bits(found), bits(values))
+
+
+@DTYPES
+def test_a_factor_gives_the_bits_of_a_pass_of_its_own(unit, dtype):
+    every = torch.arange(-(2**15), 2**15).short()
     every = every.int().view(dtype) if dtype.itemsize == 4 else every.view(dtype)  # or subnormals
-    values = torch.cat([every, random_values(draws, 9001, dtype)]).to(device)
-    own, original = torch.cat([every.roll(7).to(device), values[-9001:].flip(0)]), values.clone()
-    message, found = packed(values), torch.empty_like(values)
+    values = torch.cat([every, random_values(random.Random(4), 9001, dtype)]).to(unit)
+    original, inbox, found = values.clone(), packed(values), torch.empty_like(values)
     for factor in (0.5, 0.125, 4 / 3, 8 / 7):
-        packing.unpack(packed(values, factor), found)
+        unpack(packed(values, factor=factor), found)
         assert_same_numbers(found, values * factor)
-        packing.unpack(message, found, None, factor)
+        unpack(inbox, found, factor)
         assert_same_numbers(found, values * factor)
-        for term in (own, found):
-            packing.unpack(message, found.copy_(own) if term is found else found, term, factor)
-            assert_same_numbers(found, own * factor + values)
     assert torch.equal(bits(values), bits(original))
-    with pytest.raises(ValueError, match="as many values"):
-        packing.unpack(message, found, own[1:])
-
-
-@pytest.mark.gpu
-def test_a_checked_message_is_written_only_if_nothing_failed():
-    values, found = torch.randn(300, device="cuda"), torch.zeros(300, device="cuda")
-    message, failed = packed(values), torch.ones((), dtype=torch.bool, device="cuda")
-    assert not packing.check(message, values) and packing.check(message[:-8], values)
-    assert not packing.unpack(message, found, unless=failed) and not found.any()
-    assert not packing.unpack(message, found, unless=~failed) and torch.equal(found, values)
-    message[100] ^= 1
-    assert packing.check(message, values)
 
 
 @DTYPES
-def test_every_instruction_set_writes_and_reads_alike(dtype):
-    values, compiled = random_values(random.Random(1), 50_000, dtype), library._load("cpu")
-    expected, code = packed(values), library.TYPE_CODES[dtype]
-    count, size = ctypes.c_int64(len(values)), ctypes.c_int64(len(expected))
-    one = ctypes.c_float(1)
-    for level in range(library._vector_level() + 1):
-        message, found = torch.zeros_like(expected), torch.zeros_like(values)
-        at, to, source = (ctypes.c_void_p(t.data_ptr()) for t in (message, found, values))
-        assert compiled.arfuse_pack_scaled(at, size, source, code, count, one, level) == len(
-            expected
-        )
-        compiled.arfuse_unpack_scaled(to, code, count, at, size, None, one, level)
-        assert torch.equal(message, expected) and torch.equal(bits(found), bits(values)), level
+def test_terms_are_added_in_their_order_and_rounded_once(unit, dtype):
+    draws = random.Random(5)
+    for received, place in [(0, 0), (1, 1), (2, 0), (2, 1), (2, 2), (4, 0), (4, 2), (4, 3)]:
+        count, terms = draws.randint(1, 5000), max(received, place + 1)
+        rows = torch.stack([random_values(draws, count, dtype) for _ in range(terms)]).to(unit)
+        inbox, scaled = packed(rows, terms, 0.25)[:received], (rows * 0.25).float()
+        inbox[place : place + 1, CODE.header_bytes :] = 0  # the own message is not decoded
+        expected = sum(scaled[1:], scaled[0]).to(dtype)
+        chunk, found = chunk_of(rows, terms, 0.25, 4 / 3), torch.empty_like(expected)
+        CODE.reduce(chunk, place, inbox, place, found)
+        assert_same_numbers(found, expected * (4 / 3))
+        outbox = inbox.new_empty(1, CODE.most_bytes(rows, terms))
+        CODE.reduce(chunk, place, inbox, place, outbox)
+        outcome = unpack(outbox, found[None])
+        assert_same_numbers(found, expected)
+        assert outcome.terms_share == outcome_of(chunk).terms_share and outcome.sums_share > 0
 
 
 def test_sizes():
     def bits_per_value(values):
-        return 8 * len(packed(values)) / len(values)
+        return 8 * size_of(values) / len(values)
 
     generator = torch.Generator().manual_seed(0)
-    own = [torch.randn(2**16, generator=generator).bfloat16().float() for _ in range(4)]
-    assert bits_per_value(own[0]) < 11.5 and bits_per_value(own[0].bfloat16()) < 11.5
-    assert bits_per_value(sum(own[:2])) < 15 and bits_per_value(sum(own)) < 16.5
-    assert bits_per_value(own[0].half()) < 14.5 and bits_per_value(own[0] / 3) < 28
-    assert bits_per_value(own[0] * 0 + 0) < 0.13
+    own = [torch.randn(2**16, generator=generator).bfloat16().float() for _ in range(32)]
+    assert bits_per_value(own[0]) < 11.25 and bits_per_value(own[0].bfloat16()) < 11.25
+    for terms, most_bits in {2: 14.1, 4: 15.7, 8: 17.1, 32: 20.3}.items():
+        assert bits_per_value(sum(own[:terms])) < most_bits
+    assert bits_per_value((own[0] / 3).half()) < 14.25 and bits_per_value(own[0] / 3) < 27.25
+    assert bits_per_value(own[0] * 0 + 0) < 0.07 and bits_per_value(own[0].relu()) < 6.85
+    assert bits_per_value(own[0] * (own[1] > 0)) < 7.85, "zeros of both signs"
     noise = torch.randint(256, (2**16,), generator=generator).byte()
     for dtype in packing.DTYPES:
-        assert len(packed(noise.view(dtype))) < 1.01 * len(noise)
+        assert size_of(noise.view(dtype)) < 1.005 * len(noise)
 
 
-@DEVICES
-def test_a_message_that_does_not_fit_stays_inside_its_buffer(device):
-    values = random_values(random.Random(2), 3000, torch.float32).to(device)
-    size = len(packed(values))
-    for capacity in (0, 8, 16, 40, size // 2, size - 1):
-        memory = torch.full((size,), 7, dtype=torch.uint8, device=device)
-        assert packing.pack(values, memory[:capacity]) == size
-        assert (memory[capacity:] == 7).all() and is_refused(memory[:capacity], values.clone())
+def test_dealt_slices_pack_alike_whatever_the_tensors():
+    values = torch.cat([torch.zeros(2**18), torch.randn(2**18), torch.randn(2**18).bfloat16()])
+    sizes = CODE.sizes(packed(values, 8))
+    assert max(sizes) < 1.01 * min(sizes)
 
 
-@DEVICES
-def test_a_damaged_message_is_an_error(device):
-    draws = random.Random(3)
-    values = random_values(draws, 1000, torch.float32).to(device)
-    message = packed(values)
-    for place in [*range(40), *draws.sample(range(len(message)), 100)]:
-        damaged = message.clone()
-        damaged[place] ^= 1 << draws.randrange(8)
-        assert is_refused(damaged, values.clone()), place
-    assert is_refused(message, values[1:].clone()) and is_refused(message, values.half())
-    with pytest.raises(ValueError, match="contiguous values of float32"):
-        packing.pack(values.double(), message)
+def test_a_message_that_does_not_fit_stays_in_its_room_and_writes_nothing(unit):
+    values = torch.stack([torch.zeros(3000), torch.randn(3000), torch.zeros(3000)]).to(unit)
+    sizes = CODE.sizes(packed(values, 3))
+    for room in (24, 40, sizes[1] // 16 * 8, (sizes[1] - 1) // 8 * 8):
+        memory = torch.full((4, room), 7, dtype=torch.uint8, device=unit)
+        CODE.encode(chunk_of(values, 3), memory[:3])
+        assert CODE.sizes(memory[:3]) == sizes and (memory[3] == 7).all()
+        assert (memory[2, sizes[2] :] == 7).all()
+        # The first message has fitted, but it tells of the others. So does a sum of it.
+        chunk, found = chunk_of(values, 3), torch.ones_like(values[:1])
+        CODE.reduce(chunk, 0, memory[:1], 1, found[0])
+        CODE.reduce(chunk, 0, memory[:1], 1, outbox := packed(found))
+        for outcome in (outcome_of(chunk), unpack(outbox, found)):
+            assert outcome.overflowed and not outcome.damaged and (found == 1).all()
+            assert outcome.terms_share == pytest.approx(sizes[1] / CODE.most_bytes(values, 3))
+
+
+def test_a_malformed_message_is_refused(unit):
+    values = torch.randn(3000).bfloat16().float().to(unit)
+    inbox, size, found = packed(values), size_of(values), torch.empty_like(values)
+    assert not unpack(inbox, found).damaged
+    for short in (24, 48, size // 8 * 8 - 8):
+        assert unpack(inbox[:, :short].clone(), found).damaged
+    assert unpack(inbox, found[1:]).damaged and unpack(inbox, found.half()).damaged
+    # The tag, the count, the size, the flags; a tile's place, unary words, size and low halves.
+    for place in (1, 4, 10, 13, 26, 27, 28, 30):
+        damaged = inbox.clone()
+        damaged[0, place] ^= 1
+        assert unpack(damaged, found).damaged, place
+        CODE.reduce(chunk_of(values), 0, damaged, 1, outbox := torch.empty_like(inbox))
+        assert unpack(outbox, found).damaged, "the sum's readers learn of it"
+    for wrong in (values.double(), values[::2]):
+        with pytest.raises(ValueError, match="contiguous values of float32"):
+            packed(wrong)
 
 
 @pytest.mark.slow
 @pytest.mark.skipif(not shutil.which("g++"), reason="needs g++")
-@pytest.mark.parametrize("unit", ["portable", "AVX2", "AVX512"])
-def test_the_decoders_under_the_sanitizers(unit, tmp_path):
-    if library._VECTOR_LEVELS.get(unit, 0) > library._vector_level():
-        pytest.skip(f"this processor has no {unit}")
-    flags = {"AVX2": "-mavx2 -mf16c -mbmi2", "AVX512": "-mavx512bw -mavx512vl -mbmi2"}.get(unit, "")
-    command = f"g++ -std=c++17 -O1 -fsanitize=address,undefined -fno-sanitize-recover=all {flags}"
+@pytest.mark.parametrize(("simd", "kind"), [(True, "kFloat"), (False, "kHalf")])
+def test_a_core_and_a_warp_under_the_sanitizers(simd, kind, tmp_path):
+    if simd and not library._vector_level():
+        pytest.skip("this processor has no AVX2")
+    command = "g++ -std=c++17 -O1 -fsanitize=address,undefined -fno-sanitize-recover=all"
+    command += f" -fno-strict-aliasing -DARFUSE_TYPE={kind}" + simd * " -mavx2 -mf16c -mbmi2"
     source, program = Path(__file__).with_name("fuzz_packing.cpp"), tmp_path / "fuzz"
     subprocess.run([*command.split(), "-I", ROOT / "csrc", source, "-o", program], check=True)
-    ran = subprocess.run([program], capture_output=True, text=True, timeout=300)
+    ran = subprocess.run([program, "4000"], capture_output=True, text=True, timeout=300)
     assert ran.returncode == 0 and "refused" in ran.stdout, ran.stderr

@@ -2,7 +2,6 @@
 
 import itertools
 import random
-import zlib
 from dataclasses import replace
 from unittest import mock
 
@@ -10,40 +9,17 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
+from zipped import Zipped
 
 import torch_arfuse as arfuse
 from language import Language, rows_plan, run, tokens
 from ranks import assert_same_on_every_rank, device, on_ranks
-from torch_arfuse.comm import PATHS
-from torch_arfuse.comm.paths import Flat, path
-from torch_arfuse.encodings import ENCODINGS, Code
+from torch_arfuse.comm import PATHS, pipeline
+from torch_arfuse.comm.paths import Flat
+from torch_arfuse.encodings import ENCODINGS
 from torch_arfuse.lifecycle.trial import Trial
 from torch_arfuse.planning import CostModel, Link
 from twins import WIDTH, Twins, batch, loss_of
-
-
-class Zipped(Code):
-    """A toy: the bytes through zlib, after their length."""
-
-    dtypes = frozenset([torch.float32, torch.bfloat16])
-    encoded = 0
-
-    def most_bytes(self, values):
-        return values.nbytes + 1024
-
-    def encode(self, values, message):
-        Zipped.encoded += 1
-        data = zlib.compress(values.view(torch.uint8).cpu().numpy().tobytes(), 1)
-        data = torch.frombuffer(bytearray(len(data).to_bytes(4, "big") + data), dtype=torch.uint8)
-        message[: len(data)] = data[: len(message)]
-        return len(data) if values.is_cpu else torch.tensor(len(data), device=values.device)
-
-    def decode(self, message, values, add):
-        data = message.cpu().numpy().tobytes()
-        if (end := 4 + int.from_bytes(data[:4], "big")) > len(data):
-            return torch.ones((), device=values.device)
-        found = torch.frombuffer(bytearray(zlib.decompress(data[4:end])), dtype=values.dtype)
-        (values.add_ if add else values.copy_)(found.to(values.device))
 
 
 def with_toy():
@@ -59,7 +35,7 @@ def islands():
 @on_ranks(2, 3, 4, gpu=(4,))
 def test_every_payload_on_every_path_in_every_encoding(payload):
     draws = random.Random(dist.get_world_size())
-    small = mock.patch.dict(path._CHUNK_BYTES, cpu=(2**14, 2**14), cuda=(2**14, 2**14))
+    small = mock.patch.dict(pipeline._CHUNK_BYTES, cpu=(2**14, 2**14), cuda=(2**14, 2**14))
     with with_toy(), small:
         for way, encoding, narrow in itertools.product(PATHS, ENCODINGS, (None, torch.bfloat16)):
             if way == "two-level" and dist.get_world_size() < 3:
@@ -128,7 +104,7 @@ def test_a_toy_encoding_is_probed_planned_run_and_reported(tmp_path):
                 loss.backward()
             twins.assert_same_gradients()
         price = fusion.cost.encodings["zipped"]
-        assert price.links["flat"].latency_s > 0 and 0.2 < price.shares["1.weight"] < 0.7
+        assert price.paths["flat"].link.latency_s > 0 and 0.2 < price.shares["1.weight"] < 0.7
         assert "zipped" in fusion.plan.choices and "zipped" in str(fusion.report(quiet=True))
         before = Zipped.encoded
         twins.step()

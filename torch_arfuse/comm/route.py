@@ -1,4 +1,8 @@
-"""A path and an encoding together: what takes one buffer to the other ranks, step after step."""
+"""A path and an encoding together: what takes one buffer to the other ranks, step after step.
+
+A route scales the buffer and cuts it into chunks. The path composes collectives for each chunk,
+and the pipeline runs them.
+"""
 
 import math
 from collections.abc import Callable, Sequence
@@ -9,14 +13,15 @@ import torch
 from torch import Tensor
 
 from .. import kernels
-from ..encodings import Encoding
-from .coder import Coder, Factors, Operation, Outcome, Outcomes
+from ..encodings import Encoding, Outcome
+from .collectives.lengths import Lengths, Outcomes
+from .collectives.packed import PackedCollectives
+from .collectives.plain import PLAIN, Collectives
 from .groups import Lease
 from .paths import Flat, Path
-from .paths.path import chunks_of
-from .pipeline import Hops, Wait, wait_for
-from .wire import PLAIN
+from .pipeline import Hops, Slot, Start, Wait, wait_for
 
+_Operation = Callable[[Tensor, Collectives, Slot], Hops]
 _Launch = Callable[[Tensor], Wait | None]
 
 
@@ -31,19 +36,20 @@ class Transfer:
     factor: float = 1.0
     confirm: Callable[[], None] = lambda: None
     """Sends again whatever did not fit. Every rank calls it, once all transfers have started."""
-    outcomes: Sequence[Outcome] = ()
-    """One for each chunk, if the buffer is written in a code."""
+    packed: Sequence[PackedCollectives] = ()
+    """Those of each chunk, if the buffer is written in a code."""
     link_share: float = 1.0
     """How much it loads the link, as a share of an allreduce of the same buffer."""
 
     def sent_bytes(self) -> int:
         """Return the bytes that stood for the buffer in this rank's messages, once it has ended.
 
-        With a code, that is the buffer's size times the mean share of the messages in their values.
+        With a code, that is the buffer's size times the share of the messages in their values.
         """
-        if self.outcomes:
-            return round(sum(outcome.sent_bytes() for outcome in self.outcomes))
-        return (self.sent.coalesce().values() if self.sent.is_sparse else self.sent).nbytes
+        size_bytes = (self.sent.coalesce().values() if self.sent.is_sparse else self.sent).nbytes
+        if values_bytes := sum(chunk.values_bytes for chunk in self.packed):
+            return round(size_bytes * sum(c.sent_bytes for c in self.packed) / values_bytes)
+        return size_bytes
 
     def collect(self, into: Tensor, row: int | None = None) -> None:
         """Wait, and write the result, or one row of it, to ``into``."""
@@ -54,7 +60,10 @@ class Transfer:
 
 
 class Route:
-    """Each method starts a collective on ``factor`` times the values, and may overwrite them."""
+    """Each method starts a collective on ``factor`` times the values, and may overwrite them.
+
+    A packed transfer must have been confirmed before the next one starts.
+    """
 
     def __init__(
         self,
@@ -66,10 +75,11 @@ class Route:
         break_even: float,
     ) -> None:
         self._lease, self._flat, self._path, self._encoding = lease, flat, path, encoding
-        self._outcomes, self._narrow = outcomes, torch.empty(0)
-        code, everyone = encoding.code, lease.everyone
-        has_peers = lease.peers.size > 1
-        self._coder = Coder(code, everyone, break_even) if code and everyone and has_peers else None
+        self._outcomes, self._lengths = outcomes, Lengths(break_even)
+        self._code = encoding.code if lease.everyone and lease.peers.size > 1 else None
+        self._narrow = self._outcome_rows = torch.empty(0)
+        self._unlearnt: Wait | None = None
+        """On the CPU, what waits for the last packed transfer, until its outcomes are learnt."""
 
     def sum(self, values: Tensor, factor: float, in_place: bool = True) -> Transfer:
         if values.is_sparse:
@@ -97,7 +107,7 @@ class Route:
 
     def _start(
         self,
-        operation: Operation,
+        operation: _Operation,
         launch: _Launch | None,
         values: Tensor,
         factor: float,
@@ -105,66 +115,71 @@ class Route:
         row: int | None = None,
     ) -> Transfer:
         """Start ``operation``. With a ``row`` it is a gather, which reads no other."""
-        sent = self._buffer_for(values, in_place)
-        coder = self._coder if self._coder and self._coder.takes_next_step(sent.dtype) else None
-        # Of the factor, only a power of two comes before a code. That stops an overflow, and fills
-        # no mantissa.
-        before = factor if coder is None else 2.0 ** math.floor(math.log2(factor))
+        sent, code, ranks = self._buffer_for(values, in_place), self._code, self._lease.peers.size
         source, target = (values, sent) if row is None else (values[row], sent[row])
-        if sent is not values:
+        chunks, rooms = [sent], []
+        if code and sent.dtype in code.dtypes and sent.numel():
+            chunks = self._path.chunks(sent, ranks, is_packed=True)
+            rooms = self._rooms([code.most_bytes(c, ranks) * ranks for c in chunks], sent.nbytes)
+
+        # A power of two stops a sum from overflowing, and fills no mantissa. The rest comes after.
+        before = 2.0 ** math.floor(math.log2(factor)) if rooms else factor
+        after, last = factor / before, 1.0
+        if sent is not values:  # the passes that narrow and widen do all of the scaling
             kernels.scale_cast(target, source, before)
-        elif coder is None and factor != 1:
-            target.mul_(factor)
-        if coder is None:
+            before, after, last = 1.0, 1.0, after
+        elif rooms and row is not None:
+            before, after = 1.0, factor
+        elif before != 1 and (self._path.sums_first or not rooms):
+            target.mul_(before)
+            before = 1.0
+        if not (code and rooms):
             return Transfer(self._send_plain(operation, launch, sent), sent)
 
-        is_direct = self._path is self._flat or row is not None
-        if sent is not values:  # the pass that copied has scaled, and so can the one that collects
-            factors, last_factor = (1.0, 1.0), factor / before
-        elif row is not None:  # with no sum, nothing overflows
-            factors, last_factor = (1.0, factor), 1.0
-        elif sent.ndim == 1 and (is_direct or self._path.sums_in_one_all_reduce):
-            factors, last_factor = (before, factor / before), 1.0
-        else:
-            factors, last_factor = (before, 1.0), factor / before
-        return self._send_coded(coder, operation, sent, factors, is_direct, last_factor)
-
-    def _send_coded(
-        self,
-        coder: Coder,
-        operation: Operation,
-        sent: Tensor,
-        factors: Factors,
-        is_direct: bool,
-        last_factor: float,
-    ) -> Transfer:
-        """Apply ``factors`` in the hops, and leave ``last_factor`` to ``collect``."""
-        chunks, submit = chunks_of(sent, self._lease.peers.size), self._lease.pipeline.submit
-        outcomes = [Outcome(chunk.nbytes) for chunk in chunks]
-        waits = [
-            submit(coder.send(operation, chunk, factors, is_direct, index, outcome))
-            for index, (chunk, outcome) in enumerate(zip(chunks, outcomes, strict=True))
+        if len(self._outcome_rows) != len(chunks):
+            self._outcome_rows = sent.new_zeros(
+                len(chunks), len(Outcome._fields), dtype=torch.float32
+            )
+        packed = [
+            PackedCollectives(code, outcome, (before, after), room if sent.is_cuda else None)
+            for outcome, room in zip(self._outcome_rows, rooms, strict=True)
         ]
-        wait = partial(wait_for, waits)
-        if not coder.compares(sent.device):
-            return Transfer(wait, sent, last_factor, outcomes=outcomes)
-        self._outcomes.add(wait, outcomes)
+        starts = [partial(operation, *pair) for pair in zip(chunks, packed, strict=True)]
+        waits = [self._lease.pipeline.submit(starts)]
+        transfer = Transfer(partial(wait_for, waits), sent, last, packed=packed)
+        if sent.is_cuda:
+            outcomes = self._outcomes.add(waits[0], self._outcome_rows)
+            transfer.confirm = partial(self._confirm, outcomes, packed, starts, waits)
+        else:  # nothing can overflow, so nothing need wait for the outcomes
+            self._unlearnt = waits[0]
+        return transfer
 
-        def confirm() -> None:
-            self._outcomes.read()
-            for index in coder.learn(outcomes, sent.is_cuda):
-                chunk = chunks[index].mul_(math.prod(factors))
-                waits.append(self._send_plain(operation, None, chunk))
+    def _rooms(self, most_bytes: Sequence[int], raw_bytes: int) -> list[list[float]]:
+        if wait := self._unlearnt:
+            wait()
+            self._lengths.learn(list(map(Outcome._make, self._outcome_rows.tolist())))
+            self._unlearnt = None
+        return self._lengths.next_step(most_bytes, raw_bytes)
 
-        return Transfer(wait, sent, last_factor, confirm, outcomes)
+    def _confirm(
+        self,
+        outcomes: Sequence[Outcome],
+        packed: Sequence[PackedCollectives],
+        starts: Sequence[Start],
+        waits: list[Wait],
+    ) -> None:
+        self._outcomes.read()
+        self._lengths.learn(outcomes)
+        for outcome, collectives, start in zip(outcomes, packed, starts, strict=True):
+            if outcome.overflowed:  # one by one, since their hops may differ from rank to rank
+                collectives.prepare_to_resend(has_arrived=not outcome.overflowed_here)
+                waits.append(self._lease.pipeline.submit([start]))
 
-    def _send_plain(self, operation: Operation, launch: _Launch | None, values: Tensor) -> Wait:
+    def _send_plain(self, operation: _Operation, launch: _Launch | None, values: Tensor) -> Wait:
         if launch and (wait := launch(values)):
             return wait
-        whole = self._path.takes_whole_tensors
-        chunks = [values] if whole else chunks_of(values, self._lease.peers.size)
-        submit = self._lease.pipeline.submit
-        return partial(wait_for, [submit(partial(_plain, operation, chunk)) for chunk in chunks])
+        chunks = self._path.chunks(values, self._lease.peers.size, is_packed=False)
+        return self._lease.pipeline.submit([partial(operation, chunk, PLAIN) for chunk in chunks])
 
     def _buffer_for(self, values: Tensor, in_place: bool) -> Tensor:
         dtype = self._encoding.wire_dtype(values.dtype)
@@ -175,10 +190,6 @@ class Route:
         if (self._narrow.shape, self._narrow.dtype) != (values.shape, dtype) or not len(values):
             self._narrow = torch.empty_like(values, dtype=dtype)  # a settled step allocates nothing
         return self._narrow
-
-
-def _plain(operation: Operation, chunk: Tensor, tag: int) -> Hops:
-    return operation(chunk, tag, PLAIN)
 
 
 def _real(values: Tensor) -> Tensor:

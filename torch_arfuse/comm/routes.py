@@ -9,7 +9,7 @@ from ..encodings import ENCODINGS, Cast
 from ..log import announce
 from ..names import FLAT, RAW
 from ..topology import Topology
-from .coder import Outcomes
+from .collectives.lengths import Outcomes
 from .groups import GroupError, Lease
 from .groups.lease import EVERYONE
 from .paths import PATHS, Flat, Path

@@ -1,15 +1,19 @@
 """The packed encoding: every bit of every value, in fewer bytes. See docs/packing.md."""
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 
 from .. import kernels
 from ..kernels import packing
-from .encoding import Code
+from ..kernels.library import TYPE_CODES
+from .encoding import Chunk, Code
 
 
 class Packed(Code):
     dtypes = packing.DTYPES
+    header_bytes = packing.HEADER_BYTES
 
     def obstacle(self, device: torch.device) -> str:
         reason = kernels.backend(device).reason
@@ -18,15 +22,40 @@ class Packed(Code):
     def version(self, device: torch.device) -> int:
         return packing.packing_version(device)
 
-    def most_bytes(self, values: Tensor) -> int:
-        return packing.most_packed_bytes(values)
+    def most_bytes(self, values: Tensor, slices: int) -> int:
+        # As ``Cutting`` in csrc/message.h does.
+        width = values.shape[1] if values.ndim == 2 else -(-len(values) // (8 * slices)) * 8
+        table_bytes = max(1, -(-width // packing.TILE_VALUES)) * packing.ENTRY_BYTES
+        return -(-(self.header_bytes + table_bytes + width * values.itemsize) // 16) * 16
 
-    def encode(self, values: Tensor, message: Tensor) -> int | Tensor:
-        return packing.pack(values, message)
+    def sizes(self, messages: Sequence[Tensor]) -> list[int]:
+        return torch.cat([message[8:12] for message in messages]).view(torch.int32).tolist()
 
-    def decode(self, message: Tensor, values: Tensor, add: bool) -> Tensor | None:
-        return packing.unpack(message, values, values if add else None)
+    def encode(self, chunk: Chunk, outbox: Tensor, skip: int = -1) -> None:
+        _run(packing.Job(kind=packing.ENCODE, slice=skip), chunk, None, outbox)
 
-    encode_scaled = staticmethod(packing.pack)
-    check = staticmethod(packing.check)
-    decode_scaled = staticmethod(packing.unpack)
+    def reduce(self, chunk: Chunk, index: int, inbox: Tensor, place: int, into: Tensor) -> None:
+        job = packing.Job(kind=packing.REDUCE, slice=index, own=place, result=into.data_ptr())
+        _run(job, chunk, inbox, into if into.dtype == torch.uint8 else None)
+
+    def decode(self, chunk: Chunk, inbox: Tensor, skip: int = -1) -> None:
+        _run(packing.Job(kind=packing.DECODE, slice=skip), chunk, inbox, None)
+
+
+def _run(job: packing.Job, chunk: Chunk, inbox: Tensor | None, outbox: Tensor | None) -> None:
+    values, job.slices, job.before, job.after, counters, outcome = chunk
+    job.count = count = values.shape[-1]
+    is_strided = count > 1 and values.stride(-1) != 1
+    if values.dtype not in packing.DTYPES or is_strided or count > packing.MOST_VALUES:
+        raise ValueError(
+            f"packing takes up to {packing.MOST_VALUES} contiguous values of float32, "
+            f"bfloat16 or float16, not {list(values.shape)} of {values.dtype}"
+        )
+    job.values, job.type = values.data_ptr(), TYPE_CODES[values.dtype]
+    job.row_stride = max(1, values.stride(0)) if values.ndim == 2 else 0
+    job.counters, job.outcome = counters.data_ptr(), outcome.data_ptr()
+    if inbox is not None:
+        job.inbox, (job.received, job.in_bytes) = inbox.data_ptr(), inbox.shape
+    if outbox is not None:
+        job.outbox, job.out_bytes = outbox.data_ptr(), outbox.shape[-1]
+    packing.run(job, values.device)

@@ -4,7 +4,7 @@ import ctypes
 import functools
 import sys
 from collections.abc import Callable
-from ctypes import c_bool, c_char_p, c_double, c_float, c_int, c_int64, c_void_p
+from ctypes import c_char_p, c_double, c_int, c_int64, c_void_p
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -18,15 +18,6 @@ _SCALE_CAST = (c_void_p, c_int, c_void_p, c_int, c_int64, c_double)
 SIGNATURES = {
     "move_rows": (*_SCALE_CAST, c_void_p, c_int64, c_int),  # row numbers, width, kind of move
     "changed_rows": (c_void_p, c_void_p, c_void_p, c_int64, c_int64),
-}
-_VALUES, _MESSAGE = (c_void_p, c_int, c_int64), (c_void_p, c_int64)  # with their type and lengths
-_PACK, _UNPACK = (*_MESSAGE, *_VALUES, c_float), (*_VALUES, *_MESSAGE, c_void_p, c_float)
-_CUDA_PACKING = {
-    "packed_sizes": (c_void_p, *_VALUES, c_float),
-    "pack": (*_PACK, c_void_p),
-    "stated_sizes": (c_void_p, *_MESSAGE, c_int, c_int64),
-    "check_packed": (c_void_p, *_MESSAGE, c_int, c_int64),
-    "unpack": (*_UNPACK, c_void_p, c_void_p, c_void_p),
 }
 _VECTOR_LEVELS = {"AVX2": 1, "AVX512": 2}
 
@@ -80,15 +71,14 @@ def _kernels_for(device: torch.device) -> dict[str, Kernel] | str:
             threaded = SIGNATURES | {"scale_cast": _SCALE_CAST}
             return {
                 **{name: _cpu_kernel(library, name, threaded[name]) for name in threaded},
-                "pack": _one_core_kernel(library.arfuse_pack_scaled, _PACK, c_int64),
-                "unpack": _one_core_kernel(library.arfuse_unpack_scaled, _UNPACK, c_bool),
+                "run_packing": _one_core_kernel(library.arfuse_run_packing),
                 "packing_version": library.arfuse_packing_version,
             }
         if device.type == "cuda":
             library = _load("cuda")
             _check_device(library, device.index)
-            names = SIGNATURES | _CUDA_PACKING
-            kernels = {name: _cuda_kernel(library, name, device.index) for name in names}
+            names = SIGNATURES | {"run_packing": (c_void_p,)}
+            kernels = {n: _cuda_kernel(library, n, names[n], device.index) for n in names}
             return kernels | {"packing_version": library.arfuse_packing_version}
     except (OSError, AttributeError) as error:  # the latter from a library of an older build
         return str(error)
@@ -113,10 +103,10 @@ def _cpu_kernel(library: ctypes.CDLL, name: str, signature: tuple[Any, ...]) -> 
     return lambda *arguments: function(*arguments, torch.get_num_threads(), level)
 
 
-def _one_core_kernel(function: Any, signature: tuple[Any, ...], result: Any) -> Kernel:
-    function.argtypes, function.restype = (*signature, c_int), result
+def _one_core_kernel(function: Any) -> Kernel:
+    function.argtypes, function.restype = (c_void_p, c_int), None
     level = _vector_level()
-    return lambda *arguments: function(*arguments, level)
+    return lambda job: function(job, level)
 
 
 def _vector_level() -> int:
@@ -131,12 +121,9 @@ def _check_device(library: ctypes.CDLL, index: int) -> None:
         raise OSError(f"the CUDA extension cannot run on cuda:{index}: {error.decode()}")
 
 
-def _cuda_kernel(library: ctypes.CDLL, name: str, index: int) -> Kernel:
+def _cuda_kernel(library: ctypes.CDLL, name: str, signature: tuple[Any, ...], index: int) -> Kernel:
     function = getattr(library, f"arfuse_{name}")
-    function.argtypes, function.restype = (
-        (*(SIGNATURES | _CUDA_PACKING)[name], c_int, c_void_p),
-        c_char_p,
-    )
+    function.argtypes, function.restype = (*signature, c_int, c_void_p), c_char_p
 
     def launch(*arguments: float) -> None:
         with torch.cuda.device(index):

@@ -39,6 +39,8 @@ class Traffic:
     collectives: int
     plain_s_per_byte: float = 0.0
     """The time of its hops on faster links, which carry raw values."""
+    sharers: int = 1
+    """How many ranks each send one part of a chunk, which is so many times as large."""
 
 
 @dataclass(frozen=True)
@@ -82,9 +84,10 @@ def priced(
 ) -> EncodingCost:
     """Price a code on each of the raw model's paths."""
     paths = {}
-    chunk_bytes, capacity = _CHUNK_BYTES[on_gpu], _CAPACITY if on_gpu else 1.0
+    capacity = _CAPACITY if on_gpu else 1.0
     for path, link in raw.links.items():
         own, hops = traffic[path], traffic[path].hops
+        chunk_bytes = _CHUNK_BYTES[on_gpu] * own.sharers
         shares = {
             name: capacity * sum(hop.load * coding.shares[hop.terms][name] for hop in hops)
             for name in coding.shares[1]
@@ -97,7 +100,7 @@ def priced(
 
         share = mean_share(shares, [g for g in gradients if g.name in shares])
         plain = min(1.0, own.plain_s_per_byte / link.s_per_byte)
-        at_once_bytes = np.minimum(_SIZES_BYTES, _ON_THE_LINK_BYTES)
+        at_once_bytes = np.minimum(_SIZES_BYTES, _ON_THE_LINK_BYTES * own.sharers)
         sending_s = link.time_s(at_once_bytes * (plain + (1 - plain) * share))
         sending_s = sending_s * _SIZES_BYTES / at_once_bytes
         # Coding runs beside sending, except for the first chunk's start and the last one's end.

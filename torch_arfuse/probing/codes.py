@@ -7,7 +7,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from ..comm.peers import Peers
-from ..encodings import ENCODINGS, Code
+from ..encodings import ENCODINGS, Chunk, Code, Outcome
 from ..planning.cost import EncodingCost
 from ..planning.exchange import Speed
 from ..trace import Clock, dtype_name
@@ -77,19 +77,28 @@ def _code_of(name: str) -> Code:
     return code
 
 
+def _whole(values: Tensor) -> Chunk:
+    """Return a chunk that is one message."""
+    outcome = values.new_zeros(len(Outcome._fields), dtype=torch.float32)
+    return Chunk(values, 1, 1.0, 1.0, values.new_zeros(3, dtype=torch.int32), outcome)
+
+
 def _coded_bytes(code: Code, samples: Sequence[Tensor]) -> list[int]:
     """Return the size of each sample's message."""
-    nowhere = samples[0].new_empty(0, dtype=torch.uint8)
-    return torch.stack([torch.as_tensor(code.encode(s, nowhere)) for s in samples]).tolist()
+    headers = samples[0].new_empty(len(samples), code.header_bytes, dtype=torch.uint8).unbind()
+    chunk = _whole(samples[0])
+    for sample, header in zip(samples, headers, strict=True):
+        code.encode(chunk._replace(values=sample), header)
+    return code.sizes(headers)
 
 
 def _coding_s(code: Code, values: Tensor) -> tuple[float, float]:
     """Return the time to encode the values once, and the time to decode and add them."""
-    clock = Clock(values.device)
-    message, total = values.new_empty(code.most_bytes(values), dtype=torch.uint8), values.clone()
+    clock, chunk, total = Clock(values.device), _whole(values), values.clone()
+    message = values.new_empty(1, code.most_bytes(values, 1), dtype=torch.uint8)
     start = clock.mark()
-    code.encode(values, message)
+    code.encode(chunk, message)
     middle = clock.mark()
-    code.decode(message, total, True)
+    code.reduce(chunk, 0, message, 1, total)
     end = clock.mark()
     return clock.between_s(start, middle), clock.between_s(middle, end)

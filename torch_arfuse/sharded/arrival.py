@@ -88,26 +88,10 @@ class _Message:
 
     def send(self, code: Code | None, is_late: bool) -> Wait:
         """Return what waits for the other ranks' shares, and puts them in the weights."""
-        if self._is_in_place:
-            return self._send_in_place(code, is_late)
+        if self._is_in_place and not is_late:
+            return self._channel.all_gather(self._values[0].view(self._ranks, -1), code)
         message = self._values[0].new_empty(self._ranks, self._form.width)
         torch.cat(self._own, out=message[self._rank])
         arrive = self._channel.all_gather(message, code)
         unpack = partial(self._form.unpack, message, self._values, self._rows)
         return partial(wait_for, [arrive, unpack])
-
-    def _send_in_place(self, code: Code | None, is_late: bool) -> Wait:
-        rows = self._values[0].view(self._ranks, self._form.width).unbind()
-        if not is_late:
-            return self._channel.swap(rows, code)
-        own = rows[self._rank]
-        buffers = [row if row is own else torch.empty_like(row) for row in rows]
-        arrive = self._channel.swap(buffers, code)
-
-        def wait() -> None:
-            arrive()
-            for row, buffer in zip(rows, buffers, strict=True):
-                if row is not own:
-                    row.copy_(buffer)
-
-        return wait

@@ -6,17 +6,16 @@ not safely run beside it.
 """
 
 import contextlib
-from collections import deque
-from collections.abc import Sequence
+from functools import partial
 
 import torch
 from torch import Tensor
 
 from .. import compat
+from ..comm.collectives.packed import PackedCollectives
 from ..comm.groups import Communicator, GroupError, Lease
-from ..comm.paths.path import chunks_of
-from ..comm.pipeline import Wait
-from ..encodings import Code
+from ..comm.pipeline import Wait, chunks_of
+from ..encodings import Code, Outcome
 
 _GATHER_TAG = 1
 
@@ -25,6 +24,7 @@ class Channel:
     def __init__(self, lease: Lease, attached: bool) -> None:
         """Open a Gloo group between the hosts, if that can be done. A collective."""
         self._peers = peers = lease.peers
+        self._pipeline = lease.pipeline
         self._others = [(peers.rank + hop) % peers.size for hop in range(1, peers.size)]
         self._host: Communicator | None = None
         if attached and lease.is_native and self._others and peers.device.type == "cpu":
@@ -33,7 +33,7 @@ class Channel:
 
     @property
     def is_direct(self) -> bool:
-        """Whether each share goes straight to each rank, so that ``swap`` and codes can be used."""
+        """Whether each share goes straight to each rank, so that codes can be used."""
         return self._host is not None
 
     def close(self) -> None:
@@ -43,34 +43,16 @@ class Channel:
     def all_gather(self, message: Tensor, code: Code | None = None) -> Wait:
         """Start to fill in the other ranks' rows, in ``code`` if it can be used."""
         if self.is_direct:
-            return self.swap(message.unbind(), code)
+            return self._swap(message, code)
         whole, own, group = message.view(-1), message[self._peers.rank], self._peers.group
         wait: Wait = compat.all_gather_single(whole, own, group=group, async_op=True).wait
         return wait
 
-    def swap(self, rows: Sequence[Tensor], code: Code | None) -> Wait:
-        """Do ``all_gather`` on rows that need not be in one tensor."""
-        own, theirs = rows[self._peers.rank], [rows[rank] for rank in self._others]
-        if not (code and own.dtype in code.dtypes and len(own)):
-            return self._exchange(own, theirs)
-        # Chunk by chunk, so that one is on the wire while another is written or read.
-        unread: deque[tuple[Wait, list[Tensor], list[Tensor]]] = deque()
-        for sent, *places in zip(*(chunks_of(row, 1) for row in (own, *theirs)), strict=True):
-            ours, *rooms = (sent.new_empty(code.most_bytes(sent), dtype=torch.uint8) for _ in rows)
-            # Gloo takes a message that is shorter than the buffer for it.
-            unread.append((self._exchange(ours[: code.encode(sent, ours)], rooms), rooms, places))
-
-        def wait() -> None:
-            while unread:
-                arrive, messages, places = unread[0]
-                arrive()
-                for message, place in zip(messages, places, strict=True):
-                    code.decode(message, place, False)
-                unread.popleft()
-
-        return wait
-
-    def _exchange(self, ours: Tensor, theirs: Sequence[Tensor]) -> Wait:
+    def _swap(self, rows: Tensor, code: Code | None) -> Wait:
         assert self._host is not None, "without it, the backend's own all-gather runs"
-        sends = [(rank, ours) for rank in self._others]
-        return self._host.exchange(sends, zip(self._others, theirs, strict=True), _GATHER_TAG)
+        if not (code and rows.dtype in code.dtypes and rows.numel()):
+            sends = [(rank, rows[self._peers.rank]) for rank in self._others]
+            return self._host.exchange(sends, [(r, rows[r]) for r in self._others], _GATHER_TAG)
+        packed = PackedCollectives(code, rows.new_zeros(len(Outcome._fields), dtype=torch.float32))
+        starts = [partial(packed.all_gather, self._host, chunk) for chunk in chunks_of(rows, 1)]
+        return self._pipeline.submit(starts)

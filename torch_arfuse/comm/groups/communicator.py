@@ -38,6 +38,22 @@ class Communicator:
         work = self.group.allgather([list(everyone)], [tensor], options)
         return lambda: (work.wait(), everyone)[1]
 
+    def all_gather_rows(self, rows: Tensor) -> Wait:
+        """Give every rank row ``i`` of a contiguous matrix from rank ``i``."""
+        whole, own = rows.view(-1), rows[self.index]
+        work: dist.Work = compat.all_gather_single(whole, own, group=self.group, async_op=True)
+        return work.wait
+
+    def reduce_scatter_rows(self, rows: Tensor) -> Wait:
+        """Sum row ``i`` of a contiguous matrix on rank ``i``."""
+        whole, own = rows.view(-1), rows[self.index]
+        work: dist.Work = compat.reduce_scatter_single(own, whole, group=self.group, async_op=True)
+        return work.wait
+
+    def all_to_all(self, inbox: Tensor, outbox: Tensor) -> Wait:
+        """Send row ``i`` of ``outbox`` to rank ``i``, whose own row for us lands in ``inbox``."""
+        return self.group.alltoall_base(inbox, outbox, [], []).wait
+
     def exchange(self, sends: Messages, receives: Messages, tag: int = 0) -> Wait:
         """One batch of contiguous point-to-point messages, with no copy.
 

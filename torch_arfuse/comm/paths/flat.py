@@ -5,9 +5,9 @@ from torch import Tensor
 
 from ... import compat
 from ...topology import Topology
-from ..groups import Lease
-from ..pipeline import Hops, Wait
-from ..wire import Messages, Wire
+from ..collectives.plain import Collectives
+from ..groups import Communicator, Lease
+from ..pipeline import Hops, Slot, Wait
 from .path import Path
 
 
@@ -45,16 +45,18 @@ class Flat(Path):
         work: dist.Work = compat.all_gather_single(whole, own, group=self.group, async_op=True)
         return work.wait
 
-    def sum(self, values: Tensor, tag: int, messages: Messages) -> Hops:
-        return self._wire(tag, messages).all_reduce(values)
+    def sum(self, values: Tensor, over: Collectives, slot: Slot) -> Hops:
+        return over.all_reduce(self._everyone, values, slot)
 
-    def scatter(self, rows: Tensor, tag: int, messages: Messages) -> Hops:
-        return self._wire(tag, messages).reduce_scatter(rows.unbind())
+    def scatter(self, rows: Tensor, over: Collectives, slot: Slot) -> Hops:
+        return over.reduce_scatter(self._everyone, rows, rows[self._rank], slot)
 
-    def gather(self, rows: Tensor, tag: int, messages: Messages) -> Hops:
+    def gather(self, rows: Tensor, over: Collectives, slot: Slot) -> Hops:
         """Give every rank row ``r`` from rank ``r``."""
-        return self._wire(tag, messages).all_gather(rows.unbind())
+        return over.all_gather(self._everyone, rows, slot)
 
-    def _wire(self, tag: int, messages: Messages) -> Wire:
-        assert self._lease.everyone is not None, "no code is offered without it"
-        return Wire(self._lease.everyone, tag, messages)
+    @property
+    def _everyone(self) -> Communicator:
+        everyone = self._lease.everyone
+        assert everyone is not None, "no code is offered without it"
+        return everyone

@@ -5,25 +5,18 @@ from abc import ABC, abstractmethod
 from torch import Tensor
 
 from ...topology import Topology
+from ..collectives.plain import Collectives
 from ..groups import Lease
-from ..pipeline import Hops
-from ..wire import Messages
-
-# Smaller chunks fill a pipeline sooner; larger ones pay less latency.
-_CHUNKS = 8
-_CHUNK_BYTES = {"cpu": (2**19, 2**21), "cuda": (2**22, 2**24)}
-_ALIGNMENT = 64  # elements, so that the slices of a chunk are equal and start on 16 bytes
+from ..pipeline import Hops, Slot, chunks_of
 
 
 class Path(ABC):
-    """Each method sends one chunk in place, and writes the hops on slow links as ``messages``."""
+    """Each method sends one chunk in place. On slow links it uses the collectives ``over``."""
 
     scatters = False
     """Whether it has a ``scatter`` that sends less than a sum does."""
-    takes_whole_tensors = False
-    """Whether plain values are best left in one piece, because it cuts them itself."""
-    sums_in_one_all_reduce = False
-    """Whether ``sum`` ends with one ``Wire.all_reduce`` of its messages, apart from copies."""
+    sums_first = False
+    """Whether it adds plain values before that, which must therefore have been scaled."""
 
     @staticmethod
     def obstacle(topology: Topology) -> str:
@@ -39,19 +32,14 @@ class Path(ABC):
     def __init__(self, topology: Topology, lease: Lease) -> None:
         """Make the path's process groups. A collective."""
 
+    def chunks(self, values: Tensor, ranks: int, is_packed: bool) -> list[Tensor]:
+        """Cut a buffer's last axis for the pipeline."""
+        return chunks_of(values, ranks)
+
     @abstractmethod
-    def sum(self, values: Tensor, tag: int, messages: Messages) -> Hops:
+    def sum(self, values: Tensor, over: Collectives, slot: Slot) -> Hops:
         """Leave on every rank the sum of the flat ``values``."""
 
-    def scatter(self, rows: Tensor, tag: int, messages: Messages) -> Hops:
+    def scatter(self, rows: Tensor, over: Collectives, slot: Slot) -> Hops:
         """Leave on rank ``r`` the sum of row ``r``. Each row is contiguous."""
         raise NotImplementedError
-
-
-def chunks_of(values: Tensor, ranks: int) -> list[Tensor]:
-    """Cut the last axis into pieces for a pipeline."""
-    smallest, largest = _CHUNK_BYTES[values.device.type]
-    size_bytes = min(largest, max(smallest, values.nbytes // _CHUNKS))
-    unit = _ALIGNMENT * (ranks if values.ndim == 1 else 1)
-    width = size_bytes // values.itemsize // (1 if values.ndim == 1 else len(values))
-    return list(values.split(max(1, width // unit) * unit, -1))

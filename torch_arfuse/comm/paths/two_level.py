@@ -9,18 +9,20 @@ one communicator, so every other collective on it runs wholly before or wholly a
 """
 
 import hashlib
+from functools import partial
 
+import torch
 from torch import Tensor
 
 from ...topology import Topology
+from ..collectives.plain import PLAIN, Collectives
 from ..groups import GroupSpec, Lease
-from ..pipeline import Hops
-from ..wire import Messages, Wire
-from .path import Path, chunks_of
+from ..pipeline import Hops, Slot, chunks_of
+from .path import Path
 
 
 class TwoLevel(Path):
-    sums_in_one_all_reduce = True
+    sums_first = True
 
     @staticmethod
     def obstacle(topology: Topology) -> str:
@@ -33,7 +35,6 @@ class TwoLevel(Path):
         self._islands, peers = topology.levels, lease.peers
         self._owners = min(map(len, self._islands))
         self.scatters = self._owners == max(map(len, self._islands))
-        self.takes_whole_tensors = peers.device.type == "cuda"
         key = hashlib.sha256(repr(self._islands).encode()).hexdigest()[:8]
         specs = [
             GroupSpec(f"island {i} of {key}", ranks)
@@ -46,44 +47,54 @@ class TwoLevel(Path):
         ]
         own = lease.take("two-level", specs)
         island = next(ranks for ranks in self._islands if peers.rank in ranks)
-        self._index = island.index(peers.rank)
+        self._rank, self._index = peers.rank, island.index(peers.rank)
         self._island = own[0] if len(island) > 1 else None
         self._across = own[-1] if self._index < self._owners else None
         self._fence = lease.everyone if peers.device.type == "cuda" else None
 
-    def sum(self, values: Tensor, tag: int, messages: Messages) -> Hops:
+    def chunks(self, values: Tensor, ranks: int, is_packed: bool) -> list[Tensor]:
+        if (
+            values.is_cpu or values.ndim > 1 or not self.scatters
+        ):  # an island needs buffers for them
+            return chunks_of(values, ranks)
+        even, rest = values.tensor_split([len(values) - len(values) % (8 * self._owners)])
+        parts = chunks_of(even, ranks, sharers=self._owners) if is_packed else [even]
+        return [part for part in (*parts, rest) if len(part)]  # NCCL's own collectives take `even`
+
+    def sum(self, values: Tensor, over: Collectives, slot: Slot) -> Hops:
+        width, rest = divmod(len(values), self._owners)
+        is_even = self.scatters and not rest
+        slices = values.view(self._owners, width) if is_even else values.tensor_split(self._owners)
+        own = slices[self._index] if self._across else values[:0]
         yield from self._take_turn(values)
-        for part in self._parts(values):
-            slices = part.tensor_split(self._owners)
-            if self._island:
-                yield from Wire(self._island, tag).reduce_scatter(slices, part)
-            if self._across and slices[self._index].numel():
-                yield from Wire(self._across, tag, messages).all_reduce(slices[self._index])
-            if self._island:
-                yield from Wire(self._island, tag).all_gather(slices, part)
+        if self._island and not over.is_resending:
+            yield from PLAIN.reduce_scatter(self._island, slices, own, slot)
+        if self._across and not over.has_arrived:
+            yield from over.all_reduce(self._across, own, slot)
+        if self._island:
+            yield from PLAIN.all_gather(self._island, slices, slot)
+            yield from over.agree(self._island, slot)
         yield from self._take_turn(values)
 
-    def scatter(self, rows: Tensor, tag: int, messages: Messages) -> Hops:
+    def scatter(self, rows: Tensor, over: Collectives, slot: Slot) -> Hops:
         assert self._island and self._across, "the islands are equal"
         # Rank i of each island sums, for its island, the rows of rank i of every island.
         columns = [[rows[rank] for rank in ranks] for ranks in zip(*self._islands, strict=True)]
-        others = [i for i in range(self._owners) if i != self._index]
-        yield from self._take_turn(rows)
-        yield from Wire(self._island, tag).exchange(
-            [(i, row) for i in others for row in columns[i]],
-            adds=[(i, row) for i in others for row in columns[self._index]],
+        others, sums = (
+            [i for i in range(self._owners) if i != self._index],
+            rows[: self._across.size],
         )
-        yield from Wire(self._across, tag, messages).reduce_scatter(columns[self._index])
+        yield from self._take_turn(rows)
+        if not over.is_resending:
+            sends = [(i, row) for i in others for row in columns[i]]
+            adds = [(i, row) for i in others for row in columns[self._index]]
+            yield from PLAIN.exchange(self._island, sends, adds, (), slot)
+            sums.copy_(torch.stack(columns[self._index]))
+        if not over.has_arrived:
+            yield from over.reduce_scatter(self._across, sums, rows[self._rank], slot)
+        yield from over.agree(self._island, slot)
         yield from self._take_turn(rows)
 
     def _take_turn(self, values: Tensor) -> Hops:
         if self._fence:
-            yield self._fence.all_reduce(_token := values.new_zeros(1))
-
-    def _parts(self, values: Tensor) -> list[Tensor]:
-        if not values.is_cuda:
-            return [values]
-        if not self.scatters:  # unequal islands receive into buffers, which chunks keep small
-            return chunks_of(values, self._owners)
-        even = len(values) - len(values) % (8 * self._owners)  # for NCCL's own collectives
-        return [part for part in values.tensor_split([even]) if len(part)]
+            yield partial(self._fence.all_reduce, _token := values.new_zeros(1))

@@ -51,7 +51,8 @@ def arfuse_kernels(csrc: Path) -> Path:
     launch = re.compile(r"(\w+(?:<[\w, ]+>)?)\s*<<<(.+?)>>>", re.DOTALL)
     files = {header.name: header.read_text() for header in sorted(csrc.glob("*.h"))}
     files["cuda_for_host.cu"] = launch.sub(r"Grid{\2}(\1)", (csrc / "cuda.cu").read_text())
-    return _library("kernels", [_KERNELS], ["-O2", "-fno-strict-aliasing"], files)
+    flags = ["-O2", "-fno-strict-aliasing", "-ffp-contract=off"]
+    return _library("kernels", [_KERNELS], flags, files)
 
 
 def _library(

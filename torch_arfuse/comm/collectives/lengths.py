@@ -1,0 +1,110 @@
+"""Learning how much room packed messages need, and whether packing is worth it.
+
+NCCL must know a message's length before its data exists, and a host that waited for the data would
+hold up backward. So on a GPU each message is sent with the room that earlier steps suggest. The
+host reads all outcomes once, at the end of backward, and sends again the chunks that overflowed.
+"""
+
+from collections import defaultdict, deque
+from collections.abc import Sequence
+from itertools import islice
+from statistics import fmean
+
+import torch
+from torch import Tensor
+
+from ...encodings import DamagedMessageError, Outcome
+from ..pipeline import Wait, wait_for
+
+_REMEMBERED_STEPS = 16
+_HEADROOM = 1.02
+_SPARE_BYTES = 512  # for a small chunk, whose size varies more
+_REST_STEPS = 100
+_MOST_DEBT = 2.0  # steps' worth of raw bytes, so that any 100 steps send at most 1.02 times those
+
+
+class Lengths:
+    """What one buffer's chunks have needed. It is the same on every rank, as its inputs are."""
+
+    def __init__(self, break_even: float) -> None:
+        """Above a share of ``break_even`` of the values' bytes, packing is not worth its time."""
+        self._break_even, self._rest_steps = break_even, 0
+        self._needs: dict[int, list[deque[float]]] = defaultdict(lambda: [_recent(), _recent()])
+        self._mean_needs = _recent()
+        self._debt = 0.0
+        """The most that any run of steps up to now has sent beyond the raw bytes, in steps."""
+        self._weights: list[float] = []
+        self._rooms: list[list[float]] = []
+
+    def next_step(self, most_bytes: Sequence[int], raw_bytes: int) -> list[list[float]]:
+        """Return each chunk's room for terms and for sums, or nothing if this step is to go raw.
+
+        ``most_bytes`` has the size of each chunk's longest messages, of which a room is a share.
+        """
+        self._weights = [size_bytes / raw_bytes for size_bytes in most_bytes]
+        # At worst, a step sends nearly all of that, overflows, and sends all of it again.
+        may_overdraw = self._debt + 2 * sum(self._weights) - 1 > _MOST_DEBT
+        is_useless = fmean(self._mean_needs or [0]) > self._break_even
+        if (may_overdraw or is_useless) and not self._rest_steps:
+            self._rest_steps, self._debt, self._mean_needs = _REST_STEPS, 0.0, _recent()
+            self._needs.clear()
+        if self._rest_steps:
+            self._rest_steps -= 1
+            return []
+        self._rooms = [
+            [min(1.0, _cheapest(n) * _HEADROOM + _SPARE_BYTES / size) for n in self._needs[chunk]]
+            for chunk, size in enumerate(most_bytes)
+        ]
+        return self._rooms
+
+    def learn(self, outcomes: Sequence[Outcome]) -> None:
+        """Take in the outcome of each of the step's chunks."""
+        needed = sent = 0.0
+        for chunk, outcome in enumerate(outcomes):
+            if outcome.damaged:
+                raise DamagedMessageError
+            hops, weight = [hop for hop in range(2) if outcome[hop]], self._weights[chunk]
+            for hop in hops:
+                self._needs[chunk][hop].append(outcome[hop])
+                needed += weight * outcome[hop] / len(hops)
+                sent += weight * (self._rooms[chunk][hop] + outcome.overflowed) / len(hops)
+        self._mean_needs.append(needed)
+        self._debt = max(0.0, self._debt + sent - 1)
+
+
+def _recent() -> deque[float]:
+    return deque(maxlen=_REMEMBERED_STEPS)
+
+
+def _cheapest(needs: deque[float]) -> float:
+    """Return the room that would have sent least, resending included, but no less than the last."""
+    costs = ((need + i / len(needs), need) for i, need in enumerate(sorted(needs, reverse=True)))
+    return max(needs[-1], min(costs)[1]) if needs else 1.0
+
+
+class Outcomes:
+    """Brings the outcomes of all of a step's chunks to the host at once, with one wait."""
+
+    def __init__(self) -> None:
+        self._unread: list[tuple[Wait, Tensor, list[Outcome]]] = []
+        self._on_device = self._on_host = torch.empty(0)
+
+    def add(self, wait: Wait, rows: Tensor) -> list[Outcome]:
+        """Return a list that ``read`` fills with the ``rows``, once ``wait`` has returned."""
+        found: list[Outcome] = []
+        self._unread.append((wait, rows, found))
+        return found
+
+    def read(self) -> None:
+        if not self._unread:
+            return
+        (waits, parts, lists), self._unread = zip(*self._unread, strict=True), []
+        wait_for(waits)
+        if len(self._on_host) != (count := sum(map(len, parts))):
+            self._on_device = parts[0].new_empty(count, len(Outcome._fields))
+            self._on_host = torch.empty_like(self._on_device, device="cpu", pin_memory=True)
+        self._on_host.copy_(torch.cat(parts, out=self._on_device), non_blocking=True)
+        torch.cuda.current_stream(self._on_device.device).synchronize()
+        outcomes = map(Outcome._make, self._on_host.tolist())
+        for found, part in zip(lists, parts, strict=True):
+            found.extend(islice(outcomes, len(part)))
