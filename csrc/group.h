@@ -322,9 +322,15 @@ struct Scalar {
     }
   }
 
-  // Each half gets the bit in `last` after those of the stream.
-  ARFUSE_DEVICE static void get_tails(const uint32_t* stream, uint32_t& at, Halves& lows,
-                                      Bytes widths, Bytes last) {
+  // How to read a group's tails. Each half gets the bit in `last` after those of the stream.
+  struct Tails {
+    Bytes widths, last;
+  };
+  ARFUSE_DEVICE static Tails expect_tails(Bytes widths, Bytes last) { return {widths, last}; }
+
+  ARFUSE_DEVICE static void get_tails(const uint32_t* stream, uint32_t& at, const Tails& tails,
+                                      Halves& lows) {
+    const auto& [widths, last] = tails;
     ARFUSE_FOR(i, 16) {
       const uint32_t first = widths[2 * i], second = widths[2 * i + 1];
       const uint32_t bits = (uint64_t{stream[at / 32 + 1]} << 32 | stream[at / 32]) >> at % 32;

@@ -234,59 +234,69 @@ struct Avx2 {
       put_long(a, first), put_long(b, second);
     }
 
-    void finish() {}
-
-   private:
     void put_long(uint64_t bits, uint64_t count) {
       put(_bzhi_u64(bits, count / 2), count / 2), put(bits >> count / 2, count - count / 2);
     }
 
+    void finish() {}
+
+   private:
     uint8_t* at_;
     uint64_t pending_ = 0, used_ = 0;
   };
 
   static void put_unary(Writer& out, Bytes counts) {
-    if (!_mm256_testz_si256(__m256i(counts), _mm256_set1_epi8(~7))) {  // some do not fit a byte
-      for (uint32_t count : bit_cast<std::array<uint8_t, kGroupValues>>(counts)) {
+    Halves code = {__m256i(looked_up(counts, {1, 2, 4, 8, 16, 32, 64, 128})),
+                   __m256i(looked_up(counts, {1, 3, 7, 15, 31, 63, 127, 255}))};
+    keep_in_memory(code);
+    const uint64_t *ones = words_of(code, 0), *masks = words_of(code, 1);
+    if (__builtin_expect(_mm256_testz_si256(__m256i(counts), _mm256_set1_epi8(~7)), 1)) {
+      return out.put_selected(ones, masks), out.put_selected(ones + 2, masks + 2);
+    }
+    for (int i = 0; i < 4; ++i) {  // some count does not fit a byte
+      uint64_t eight = __m256i(counts)[i];
+      if (!(eight & 0xf8f8f8f8f8f8f8f8)) {
+        out.put_long(_pext_u64(ones[i], masks[i]), _mm_popcnt_u64(masks[i]));
+        continue;
+      }
+      for (int j = 0; j < 8; ++j, eight >>= 8) {
+        uint32_t count = eight & 255;
         for (; count >= 56; count -= 56) out.put(0, 56);
         out.put(uint64_t{1} << count, count + 1);
       }
-      return;
     }
-    const Words ones = looked_up(counts, {1, 2, 4, 8, 16, 32, 64, 128});
-    const Words masks = looked_up(counts, {1, 3, 7, 15, 31, 63, 127, 255});
-    out.put_selected(ones.from(0), masks.from(0)), out.put_selected(ones.from(2), masks.from(2));
   }
 
   static void put_tails(Writer& out, const Halves& lows, Bytes widths) {
-    const Halves masks = masks_of(widths);
-    const Words selects[] = {masks.a, masks.b};
-    const uint64_t* words = reinterpret_cast<const uint64_t*>(&lows);
-    ARFUSE_FOR(i, 4)
-      out.put_selected(words + i % 2 * 4 + i / 2 * 2, selects[i % 2].from(i / 2 * 2));
+    Halves masks = masks_of(widths);
+    keep_in_memory(masks);
+    ARFUSE_FOR(i, 4) out.put_selected(words_of(lows, i), words_of(masks, i));
   }
 
-  static void get_tails(const uint32_t* stream, uint32_t& at, Halves& lows, Bytes widths,
-                        Bytes last) {
-    const Halves masks = masks_of(widths);
+  struct Tails {
+    Halves masks, ends;
+  };
+
+  static Tails expect_tails(Bytes widths, Bytes last) {
     const Bytes places = widths | (last ^ kOnes) << 7;  // with its top bit, an index gives zero
-    const Halves ones =
-        halves_of(looked_up(places, {0, 0, 0, 0, 0, 0, 0, 0, 128, 64, 32, 16, 8, 4, 2, 1}),
-                  looked_up(places, {128, 64, 32, 16, 8, 4, 2, 1}));
-    const Words selects[] = {masks.a, masks.b};
-    const Words ends[] = {ones.a, ones.b};
+    return {masks_of(widths),
+            halves_of(looked_up(places, {0, 0, 0, 0, 0, 0, 0, 0, 128, 64, 32, 16, 8, 4, 2, 1}),
+                      looked_up(places, {128, 64, 32, 16, 8, 4, 2, 1}))};
+  }
+
+  static void get_tails(const uint32_t* stream, uint32_t& at, const Tails& tails, Halves& lows) {
     const auto from = [stream](uint32_t bit) {  // at least 57 bits
       uint64_t bits;
       return memcpy(&bits, reinterpret_cast<const uint8_t*>(stream) + bit / 8, 8), bits >> bit % 8;
     };
     ARFUSE_FOR(i, 4) {
-      const uint64_t *mask = selects[i % 2].from(i / 2 * 2), *end = ends[i % 2].from(i / 2 * 2);
+      const uint64_t *mask = words_of(tails.masks, i), *end = words_of(tails.ends, i);
       const uint32_t first = _mm_popcnt_u64(mask[0]), both = first + _mm_popcnt_u64(mask[1]);
       uint64_t a = from(at), b = a >> first;
       if (__builtin_expect(both > 56, 0)) {
         a |= from(at + 32) << 32, b = from(at + first) | from(at + first + 32) << 32;
       }
-      uint64_t* words = reinterpret_cast<uint64_t*>(&lows) + i % 2 * 4 + i / 2 * 2;
+      uint64_t* words = const_cast<uint64_t*>(words_of(lows, i));
       words[0] = _pdep_u64(a, mask[0]) | end[0], words[1] = _pdep_u64(b, mask[1]) | end[1];
       at += both;
     }
@@ -295,18 +305,13 @@ struct Avx2 {
  private:
   using Table = std::array<uint8_t, 16>;
 
-  // A vector's four words, in memory, from which they are quicker to load than to extract.
-  class Words {
-   public:
-    template <class Vector>
-    Words(Vector x) : vector_(__m256i(x)) {
-      asm("" : "+m"(vector_));
-    }
-    const uint64_t* from(int i) const { return reinterpret_cast<const uint64_t*>(&vector_) + i; }
+  // From there a word is quicker to load than it is to extract from a register.
+  static void keep_in_memory(Halves& x) { asm("" : "+m"(x)); }
 
-   private:
-    __m256i vector_;
-  };
+  // The words of values `8 * i` to `8 * i + 7`.
+  static const uint64_t* words_of(const Halves& halves, int i) {
+    return reinterpret_cast<const uint64_t*>(&halves) + i % 2 * 4 + i / 2 * 2;
+  }
 
   static __m256i table(Table bytes) {
     return _mm256_broadcastsi128_si256(bit_cast<__m128i>(bytes));

@@ -266,18 +266,16 @@ struct LowHalves {
       return false;
     }
     const uint32_t plain_bits = entry.plain_bits;
+    Each<Team, typename Isa::Tails> tails;
     tail_bits = team.lay_out(at.groups, start, [&](int g) {
       const auto stated = lengths.symbols[g] & 0x7f7f7f7fu;
-      return tail_widths(lengths.symbols[g] = stated - excess_over(stated, 16 - plain_bits),
-                         plain_bits);
+      const auto beyond = stated - excess_over(stated, 16 - plain_bits);
+      tails[g] = Isa::expect_tails(tail_widths(beyond, plain_bits), one_if_any(beyond));
+      return tail_widths(beyond, plain_bits);
     });
     if (at.end(entry, tail_bits) != entry.size) return false;
     uint32_t bit = start;
-    team.each(at.groups, [&](int g) {
-      const auto beyond = lengths.symbols[g];
-      Isa::get_tails(code + at.tails, bit, halves[g], tail_widths(beyond, plain_bits),
-                     one_if_any(beyond));
-    });
+    team.each(at.groups, [&](int g) { Isa::get_tails(code + at.tails, bit, tails[g], halves[g]); });
     return true;
   }
 

@@ -9,10 +9,10 @@ from ..planning.exchange import Coding, Speed, mean_share
 from ..trace import dtype_name
 from .compute import Compute
 
-# Bits for each value. docs/packing.md has the measurements; sums of over four are extrapolated.
-_BF16_BITS, _FP32_BITS = 11.5, 27.5
-_SUM_OF_TWO_BITS, _BITS_FOR_EACH_DOUBLING = 14.7, 1.7
-_MORE_FOR_FP16_BITS = 4  # it has three more bits of mantissa, and they are stored in pairs
+# Bits for each value. docs/packing.md has the measurements; sums of over eight are extrapolated.
+_BF16_BITS, _FP32_BITS = 11.4, 27.3
+_SUM_OF_TWO_BITS, _BITS_FOR_EACH_DOUBLING = 14.5, 1.7
+_MORE_FOR_FP16_BITS = 3  # of mantissa
 
 # GB/s of values to encode, and to decode and add, on a simulated RTX 3070, and its memory's GB/s.
 _OWN_GB_PER_S, _SUMS_GB_PER_S, _MEMORY_GB_PER_S = (150, 100), (80, 80), 448
