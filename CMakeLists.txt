@@ -26,14 +26,21 @@ target_sources(arfuse_cpu PRIVATE csrc/packing_portable.cpp)
 # Without the first, GCC will not vectorise a select that follows floating-point arithmetic. The
 # second rounds a product before it is added, so that both ranks of a pair get the same sum. The
 # third lets packing take the same memory as vectors, words and bytes.
-target_compile_options(arfuse_cpu PRIVATE -fno-trapping-math -ffp-contract=off -fno-strict-aliasing)
+set(arithmetic -fno-trapping-math -ffp-contract=off -fno-strict-aliasing)
+target_compile_options(arfuse_cpu PRIVATE ${arithmetic})
 include(CheckCXXSymbolExists)
 check_cxx_symbol_exists(__x86_64__ "" ARFUSE_X86)
 if(ARFUSE_X86)
-  target_sources(arfuse_cpu PRIVATE csrc/packing_x86.cpp)
   # The last two keep GCC from halving its vectors, and from making more out of its scalars.
-  set_source_files_properties(csrc/packing_x86.cpp PROPERTIES
-    COMPILE_OPTIONS "-mavx2;-mf16c;-mbmi;-mbmi2;-mpopcnt;-mtune=haswell;-fno-tree-vectorize")
+  set(avx2 -mavx2 -mf16c -mbmi -mbmi2 -mpopcnt -mtune=haswell -fno-tree-vectorize)
+  set(avx512 ${avx2} -mavx512bw -mavx512vl -mavx512dq -mavx512vbmi2)
+  foreach(unit avx2 avx512)
+    add_library(${unit} OBJECT csrc/packing_x86.cpp)
+    set_target_properties(${unit} PROPERTIES
+      POSITION_INDEPENDENT_CODE ON CXX_STANDARD 17 CXX_VISIBILITY_PRESET hidden)
+    target_compile_options(${unit} PRIVATE ${${unit}} ${arithmetic})
+    target_link_libraries(arfuse_cpu PRIVATE ${unit})
+  endforeach()
 endif()
 find_package(OpenMP COMPONENTS CXX)
 if(OpenMP_CXX_FOUND)

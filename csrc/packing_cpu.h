@@ -10,6 +10,7 @@ namespace arfuse::packing {
 
 void run_portable(const Job& job);
 void run_avx2(const Job& job);
+void run_avx512(const Job& job);
 
 namespace {  // so that the linker never takes one instruction set's copy for another's
 
@@ -23,6 +24,19 @@ constexpr auto kPlacesOfOnes = [] {
   }
   return tables;
 }();
+
+// Writes the place of each one, plus a byte of `first`, and up to 64 bytes in all.
+inline void write_places(uint8_t* to, uint64_t bits, uint64_t first) {
+#ifdef __AVX512VBMI2__
+  const __m512i eights = _mm512_setr_epi64(0, 1, 2, 3, 4, 5, 6, 7) * 0x0808080808080808;
+  const __m512i all = eights + int64_t(0x0706050403020100 + first);
+  _mm512_storeu_si512(to, _mm512_mask_compress_epi8(all, bits, all));
+#else
+  uint64_t places[8];  // all loaded first, since no load may pass a store to an unknown address
+  ARFUSE_FOR(i, 8) places[i] = kPlacesOfOnes[i][bits >> 8 * i & 255] + first;
+  ARFUSE_FOR(i, 8) memcpy(to + (i ? __builtin_popcountll(bits << (64 - 8 * i)) : 0), &places[i], 8);
+#endif
+}
 
 template <template <class> class Instructions>
 class Core {
@@ -145,10 +159,7 @@ class Core {
     for (int word = 0; word < words && next <= ones + count; word += 2) {
       const uint64_t bits =
           stream[word] | (word + 1 < words ? uint64_t{stream[word + 1]} << 32 : 0);
-      uint64_t places[8];  // all loaded first, since no load may pass a store to an unknown address
-      ARFUSE_FOR(i, 8) places[i] = kPlacesOfOnes[i][bits >> 8 * i & 255] + first;
-      ARFUSE_FOR(i, 8)
-        memcpy(next + (i ? __builtin_popcountll(bits << (64 - 8 * i)) : 0), &places[i], 8);
+      write_places(next, bits, first);
       next += __builtin_popcountll(bits), first ^= 0x4040404040404040;
     }
     return next == ones + count ? ones : nullptr;

@@ -1,4 +1,5 @@
 // The work on one group with AVX2 and BMI2. `Scalar` in group.h says what each function does.
+// The build compiles this file again for AVX-512, for its registers and its compression of bytes.
 #include <immintrin.h>
 
 #include "packing_cpu.h"
@@ -186,11 +187,15 @@ struct Avx2 {
   }
 
   static Bytes spread(uint32_t mask) {
+#ifdef __AVX512VBMI2__
+    return Bytes(_mm256_maskz_set1_epi8(mask, 1));
+#else
     constexpr int64_t kEach = 0x0101010101010101;
     const __m256i bytes = _mm256_shuffle_epi8(_mm256_set1_epi32(int(mask)),
                                               _mm256_set_epi64x(3 * kEach, 2 * kEach, kEach, 0));
     const __m256i bits = _mm256_set1_epi64x(int64_t(0x8040201008040201));
     return Bytes(_mm256_min_epu8(bytes & bits, _mm256_set1_epi8(1)));
+#endif
   }
 
   static Bytes load_bytes(const void* from) {
@@ -346,6 +351,10 @@ struct Avx2 {
 
 }  // namespace
 
+#ifdef __AVX512VBMI2__
+void run_avx512(const Job& job) { run_job<Core<Avx2>>(job); }
+#else
 void run_avx2(const Job& job) { run_job<Core<Avx2>>(job); }
+#endif
 
 }  // namespace arfuse::packing

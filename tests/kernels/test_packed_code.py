@@ -85,11 +85,12 @@ def unpack(inbox, values, factor=1.0):
     return outcome_of(chunk)
 
 
-@pytest.fixture(params=["simd", "portable", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.fixture(params=["widest", "avx2", "portable", pytest.param("cuda", marks=pytest.mark.gpu)])
 def unit(request, monkeypatch):
     """Return the device, on which this instruction set then runs."""
-    if request.param == "portable":
-        monkeypatch.setattr(library, "_vector_level", lambda: 0)
+    if request.param in ("avx2", "portable"):
+        level = min(VECTOR_LEVEL(), request.param == "avx2")
+        monkeypatch.setattr(library, "_vector_level", lambda: level)
         monkeypatch.setattr(library, "_kernels_for", library._kernels_for.__wrapped__)
     return "cuda" if request.param == "cuda" else "cpu"
 
@@ -218,7 +219,8 @@ def test_a_core_and_a_warp_under_the_sanitizers(simd, kind, tmp_path):
     if simd and not library._vector_level():
         pytest.skip("this processor has no AVX2")
     command = "g++ -std=c++17 -O1 -fsanitize=address,undefined -fno-sanitize-recover=all"
-    command += f" -fno-strict-aliasing -DARFUSE_TYPE={kind}" + simd * " -mavx2 -mf16c -mbmi2"
+    command += f" -fno-strict-aliasing -ffp-contract=off -DARFUSE_TYPE={kind}"
+    command += simd * " -march=native"  # for AVX-512, where there is that
     source, program = Path(__file__).with_name("fuzz_packing.cpp"), tmp_path / "fuzz"
     subprocess.run([*command.split(), "-I", ROOT / "csrc", source, "-o", program], check=True)
     ran = subprocess.run([program, "4000"], capture_output=True, text=True, timeout=300)

@@ -1,15 +1,13 @@
 """Large weights are gathered from where they lie, and packed if the gradients are."""
 
-from unittest import mock
-
 import pytest
 import torch
 import torch.distributed as dist
 from torch import nn, optim
 
 import torch_arfuse as arfuse
+from operations import bytes_sent
 from ranks import assert_same_on_every_rank, on_ranks
-from torch_arfuse.comm.groups import Communicator
 from trainers import Trainers
 from twins import SETTLES_WITHIN, WIDTH
 
@@ -33,12 +31,10 @@ def settled(packing, overlap):
 def gathered_share(trainers):
     """Take a step, and return the bytes that it sends as a share of the raw weights'."""
     trainers.backward()
-    with mock.patch.object(
-        Communicator, "exchange", autospec=True, side_effect=Communicator.exchange
-    ) as calls:
+    with bytes_sent() as sizes:
         trainers.update()
-    sent = sum(row.nbytes for call in calls.call_args_list for _, row in call.args[1])
-    calls.reset_mock()
+        trainers.fused.state_dict()  # which waits for the weights
+    sent = sum(sizes)
     total = sum(weight.nbytes for weight in trainers.stock.parameters())
     return sent / (total - total / dist.get_world_size())
 
@@ -50,6 +46,7 @@ def test_large_weights_follow_ddp_raw_or_packed(packing, overlap):
     trainers = settled(packing, overlap)
     share = gathered_share(trainers)
     assert 0.8 < share < 0.9 if packing else share == pytest.approx(1, rel=1e-3)
+    trainers.step()
     assert trainers.in_flight() == 6 * overlap
     assert ("sends the weights packed" in str(trainers.fused.fusion.report(quiet=True))) == packing
     trainers.assert_same_weights()

@@ -104,27 +104,27 @@ class _OnStreams:
     """
 
     def __init__(self, device: torch.device) -> None:
-        self._device, self._arrived = device, torch.cuda.Event()
+        self._device, self._ready, self._arrived = device, torch.cuda.Event(), torch.cuda.Event()
         self._turns = deque(
             (torch.cuda.Stream(device, priority=-1), Slot(device)) for _ in range(_CUDA_SLOTS)
         )
 
     def submit(self, chunks: Sequence[Start]) -> Wait:
-        caller = torch.cuda.current_stream(self._device)
-        ready, used = caller.record_event(), set()
-        with torch.cuda.stream(caller):
-            for first in range(0, len(chunks), _CUDA_SLOTS):
-                running = deque[tuple[torch.cuda.Stream, Hops]]()
-                for start in chunks[first : first + _CUDA_SLOTS]:
-                    self._turns.rotate()
-                    stream, slot = self._turns[0]
-                    if stream not in used:
-                        stream.wait_event(ready)
-                        used.add(stream)
-                    running.append((stream, start(slot)))
-                self._run(running)
-        ends = [stream.record_event() for stream in used]
-        return partial(self._wait, ends)
+        caller, turns = torch.cuda.current_stream(self._device), []
+        self._ready.record(caller)
+        for _ in chunks:
+            self._turns.rotate()
+            turns.append(self._turns[0])
+        for stream, _ in turns[:_CUDA_SLOTS]:
+            stream.wait_event(self._ready)
+        started = [(stream, go(slot)) for go, (stream, slot) in zip(chunks, turns, strict=True)]
+        with torch.cuda.device(self._device):
+            try:
+                for first in range(0, len(chunks), _CUDA_SLOTS):
+                    self._run(deque(started[first : first + _CUDA_SLOTS]))
+            finally:
+                torch.cuda.set_stream(caller)
+        return partial(self._wait, [stream.record_event() for stream, _ in turns[:_CUDA_SLOTS]])
 
     def _wait(self, ends: Iterable[torch.cuda.Event]) -> None:
         for end in ends:

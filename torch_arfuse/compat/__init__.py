@@ -51,6 +51,7 @@ from .tensors import (
     foreach_zero_,
     leaves,
     plain,
+    raw_stream,
     storage_users,
     unobserved,
     with_version,

@@ -52,3 +52,8 @@ def unobserved() -> Iterator[None]:
         torch.no_grad(),
     ):
         yield
+
+
+def raw_stream(device_index: int) -> int:
+    """Return the current CUDA stream's handle, in a tenth of the time of making a ``Stream``."""
+    return int(torch._C._cuda_getCurrentRawStream(device_index))

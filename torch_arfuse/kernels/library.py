@@ -11,6 +11,8 @@ from typing import Any
 
 import torch
 
+from .. import compat
+
 TYPE_CODES = {torch.float32: 0, torch.float64: 1, torch.float16: 2, torch.bfloat16: 3}
 
 # Destination and its type, source and its type, count, factor.
@@ -127,7 +129,7 @@ def _cuda_kernel(library: ctypes.CDLL, name: str, signature: tuple[Any, ...], in
 
     def launch(*arguments: float) -> None:
         with torch.cuda.device(index):
-            error = function(*arguments, index, torch.cuda.current_stream(index).cuda_stream)
+            error = function(*arguments, index, compat.raw_stream(index))
         if error:
             raise RuntimeError(f"{name} failed to launch on cuda:{index}: {error.decode()}")
 
