@@ -15,27 +15,16 @@ import torch.distributed as dist
 from torch import nn
 from torch.distributed.tensor import DTensor
 
+from shared_gpu import share_gpu
 from torch_arfuse.cli.probe import start_job as join_job
 from workloads import Batch
-
-# NCCL refuses two ranks on one GPU unless it takes them for two hosts.
-SHARED_GPU = {
-    "NCCL_SOCKET_IFNAME": "lo",
-    "NCCL_NET": "Socket",
-    "NCCL_IB_DISABLE": "1",
-    "NCCL_P2P_DISABLE": "1",
-    "NCCL_SHM_DISABLE": "1",
-    "NCCL_NVLS_ENABLE": "0",
-    "NCCL_MNNVL_ENABLE": "0",
-    "NCCL_RAS_ENABLE": "0",
-}
 
 
 def start_job(share_gpus: bool = False) -> torch.device:
     """With ``share_gpus``, ranks take turns on too few GPUs, so a step's time means nothing."""
     if share_gpus and 0 < (gpus := torch.cuda.device_count()) < int(os.environ["LOCAL_WORLD_SIZE"]):
         rank = int(os.environ["LOCAL_RANK"])
-        os.environ.update(SHARED_GPU, NCCL_HOSTID=f"rank{rank}")
+        share_gpu(rank)
         os.environ.update(LOCAL_RANK=str(rank % gpus), LOCAL_WORLD_SIZE=str(gpus))
     return join_job()
 

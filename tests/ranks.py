@@ -18,6 +18,7 @@ import torch
 import torch.distributed as dist
 
 import cuda_standin
+from shared_gpu import share_gpu
 
 COLLECTIVE_TIMEOUT = timedelta(seconds=60)
 TEST_TIMEOUT_S = 240
@@ -26,18 +27,6 @@ MOST_RANKS = 8
 # A worker is forked from a server that has imported torch, and has never used it.
 CONTEXT = multiprocessing.get_context("forkserver")
 CONTEXT.set_forkserver_preload(["torch_arfuse", "torch._dynamo", "pytest"])
-
-# NCCL refuses two ranks on one GPU unless it takes them for two hosts.
-SHARED_GPU = {
-    "NCCL_SOCKET_IFNAME": "lo",
-    "NCCL_NET": "Socket",
-    "NCCL_IB_DISABLE": "1",
-    "NCCL_P2P_DISABLE": "1",
-    "NCCL_SHM_DISABLE": "1",
-    "NCCL_NVLS_ENABLE": "0",
-    "NCCL_MNNVL_ENABLE": "0",
-    "NCCL_RAS_ENABLE": "0",
-}
 
 
 def on_ranks(*worlds, gpu=False):
@@ -148,7 +137,7 @@ def _serve(pipe, rank, backend):
     if backend == "nccl":
         os.environ["CUBLAS_WORKSPACE_CONFIG"] = ":4096:8"
         if torch.cuda.device_count() < MOST_RANKS:
-            os.environ.update(SHARED_GPU, NCCL_HOSTID=f"rank{rank}")
+            share_gpu(rank)
         torch.cuda.set_device(rank % torch.cuda.device_count())
         torch.backends.cudnn.allow_tf32 = False
     while True:

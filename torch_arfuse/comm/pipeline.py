@@ -99,8 +99,8 @@ class _OnStreams:
     """Two chunks take turns, each on its own stream, so one is coded while the other travels.
 
     The caller launches everything at once. A stream's order makes it safe to reuse its buffers,
-    however far the host runs ahead. Each hop also follows the one before it on the device, because
-    two NCCL communicators must never run at the same time.
+    however far the host runs ahead. The hops of the two chunks also follow one another on the
+    device, because two NCCL communicators must never run at the same time.
     """
 
     def __init__(self, device: torch.device) -> None:
@@ -131,13 +131,16 @@ class _OnStreams:
             torch.cuda.current_stream(self._device).wait_event(end)
 
     def _run(self, running: deque[tuple[torch.cuda.Stream, Hops]]) -> None:
+        follows = False
         while running:
             stream, hops = running.popleft()
             torch.cuda.set_stream(stream)
             if hop := next(hops, None):
-                stream.wait_event(self._arrived)
+                if follows:
+                    stream.wait_event(self._arrived)
                 hop()()
-                self._arrived.record(stream)
+                if follows := bool(running):
+                    self._arrived.record(stream)
                 running.append((stream, hops))
 
 
