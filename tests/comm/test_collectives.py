@@ -4,6 +4,7 @@ import copy
 import random
 from datetime import timedelta
 from functools import partial
+from statistics import median
 from unittest import mock
 
 import pytest
@@ -128,6 +129,10 @@ def test_any_100_steps_send_at_most_2_percent_more_than_raw():
 def test_the_room_follows_the_data():
     assert sum(steps_sent([0.35] * 100)[1:]) < 99 * 0.36
     assert sum(steps_sent([0.35, 0.35, 0.35, 0.35, 0.85] * 20)) < 70
+    draws = random.Random(0)
+    scattered = steps_sent([draws.gauss(0.03, 0.005) for _ in range(500)])[16:]
+    # The largest of the last 16 would be exceeded in one step of 17.
+    assert sum(sent > 1 for sent in scattered) < len(scattered) / 50 and median(scattered) < 0.06
     after_a_spike = steps_sent([0.35] * 20 + [0.85] + [0.35] * 3)[20:]
     assert after_a_spike == pytest.approx([1.36, 0.87, 0.36, 0.36], abs=0.01)
 

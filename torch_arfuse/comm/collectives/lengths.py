@@ -52,7 +52,7 @@ class Lengths:
             self._rest_steps -= 1
             return []
         self._rooms = [
-            [min(1.0, _cheapest(n) * _HEADROOM + _SPARE_BYTES / size) for n in self._needs[chunk]]
+            [min(1.0, _expected(n) * _HEADROOM + _SPARE_BYTES / size) for n in self._needs[chunk]]
             for chunk, size in enumerate(most_bytes)
         ]
         return self._rooms
@@ -76,10 +76,15 @@ def _recent() -> deque[float]:
     return deque(maxlen=_REMEMBERED_STEPS)
 
 
-def _cheapest(needs: deque[float]) -> float:
-    """Return the room that would have sent least, resending included, but no less than the last."""
-    costs = ((need + i / len(needs), need) for i, need in enumerate(sorted(needs, reverse=True)))
-    return max(needs[-1], min(costs)[1]) if needs else 1.0
+def _expected(needs: deque[float]) -> float:
+    """Return a room for the next step, which is no less than the last one needed."""
+    if not needs:
+        return 1.0
+    ranked = sorted(needs, reverse=True)
+    # The room that would have sent least, resending included. A rare spike is cheaper to resend.
+    _, cheapest = min((need + i / len(ranked), need) for i, need in enumerate(ranked))
+    # Where sizes scatter, as with the rows of a table, the next may be as far above that again.
+    return max(needs[-1], 2 * cheapest - ranked[len(ranked) // 2])
 
 
 class Outcomes:
