@@ -15,7 +15,7 @@ _SUM_OF_TWO_BITS, _BITS_FOR_EACH_DOUBLING = 14.5, 1.7
 _MORE_FOR_FP16_BITS = 3  # of mantissa
 
 # GB/s of values to encode, and to decode and add, on a simulated RTX 3070, and its memory's GB/s.
-_OWN_GB_PER_S, _SUMS_GB_PER_S, _MEMORY_GB_PER_S = (150, 100), (80, 80), 448
+_OWN_GB_PER_S, _SUMS_GB_PER_S, _MEMORY_GB_PER_S = (152, 127), (92, 82), 448
 
 
 def typical_packing(compute: Compute, terms: Iterable[int], autocast: bool) -> Coding:
