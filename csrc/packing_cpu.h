@@ -145,7 +145,9 @@ class Core {
   // A tile's code is written and read in a buffer of the team's, and copied to or from its message.
   uint32_t* code() { return code_; }
   void clear(uint32_t* words, uint32_t count) const { memset(words, 0, 4 * count); }
-  void fetch_code(const uint32_t* from, uint32_t words) { memcpy(code_, from, 4 * words); }
+  void fetch_code(const uint32_t* from, uint32_t words) {
+    memcpy(code_, from, 4 * words), next_code_ = uintptr_t(from + words);
+  }
   void flush_code(uint32_t* to, uint32_t words) const { memcpy(to, code_, 4 * words); }
   // Only the first member learns the place.
   uint32_t take_place(uint32_t* cursor, uint32_t words) const { return (*cursor += words) - words; }
@@ -159,6 +161,7 @@ class Core {
     for (int word = 0; word < words && next <= ones + count; word += 2) {
       const uint64_t bits =
           stream[word] | (word + 1 < words ? uint64_t{stream[word + 1]} << 32 : 0);
+      fetch_ahead(), fetch_line(next_code_), next_code_ += 64;  // while memory is idle
       write_places(next, bits, first);
       next += __builtin_popcountll(bits), first ^= 0x4040404040404040;
     }
@@ -166,13 +169,15 @@ class Core {
   }
 
   // Has the coming tile's values fetched, a group at a time, while this one is worked on.
-  void expect(const char* values) { ahead_ = uintptr_t(values); }
+  void expect(const char* values, uint32_t size_bytes) {
+    ahead_ = uintptr_t(values), ahead_end_ = ahead_ + size_bytes;
+  }
   void fetch_ahead() {
-    ARFUSE_FOR(line, 2) __builtin_prefetch(reinterpret_cast<const void*>(ahead_ + 64 * line));
-    ahead_ += 128;
+    if (ahead_ < ahead_end_) fetch_line(ahead_), fetch_line(ahead_ + 64), ahead_ += 128;
   }
 
  private:
+  static void fetch_line(uintptr_t at) { __builtin_prefetch(reinterpret_cast<const void*>(at)); }
   static uint32_t group_bytes(int type) { return type == kFloat ? 128 : 64; }
 
   struct {
@@ -181,7 +186,7 @@ class Core {
   } spare_ = {};
   uint32_t code_[kCodeWords] = {};
   alignas(32) uint8_t ones_[32 + kTileValues + 96] = {};
-  uintptr_t ahead_ = 0;
+  uintptr_t ahead_ = 0, ahead_end_ = 0, next_code_ = 0;
 };
 
 template <class Team, int kType, bool kReads, bool kWrites>
@@ -195,7 +200,8 @@ __attribute__((flatten, noinline)) void run_tiles(const Job& given) {
   bool whole = true;
   for (uint32_t number = 0, next = 1; number < all; ++number, ++next) {
     if (uint32_t size_bytes; next < all) {
-      team.expect(cutting.find(job, job.slice_of(next % jobs), next / jobs, size_bytes));
+      const char* values = cutting.find(job, job.slice_of(next % jobs), next / jobs, size_bytes);
+      team.expect(values, size_bytes);
     }
     whole &= work.template run<kReads, kWrites>(job.slice_of(number % jobs), number / jobs);
   }

@@ -360,7 +360,6 @@ ARFUSE_DEVICE bool decode_tile(Team& team, Entry entry, Take take) {
     return false;
   }
   const auto joined = [&](int g) {
-    team.fetch_ahead();
     const uint32_t largest = reinterpret_cast<const uint8_t*>(code + at.largest)[g];
     return Isa::join(Isa::load_bytes(code + at.signs + g * 8),
                      Isa::repeat(largest) - distances.symbols[g], lows.of(g, entry, at, code));

@@ -106,7 +106,7 @@ def steps_sent(needs, growth=1.002):
     """Return what each step sends on a GPU, over its raw bytes, if it needs these shares."""
     lengths, sent = Lengths(0.97), []
     for need in needs:
-        if rooms := lengths.next_step([round(growth * 16 * MIB)], 16 * MIB):
+        if rooms := lengths.next_step([round(growth * 16 * MIB)], 16 * MIB, is_exact=False):
             overflowed = need > rooms[0][0]
             lengths.learn([Outcome(need, 0.0, overflowed, 0.0, overflowed)])
         sent.append(growth * (rooms[0][0] + overflowed) if rooms else 1.0)

@@ -44,6 +44,8 @@ def chunks_of(values: Tensor, ranks: int, finely: bool = False, sharers: int = 1
     smallest, largest = _CHUNK_BYTES[values.device.type]
     wanted = min(_FINE_CHUNKS, values.nbytes // smallest) if finely or values.is_cpu else 1
     count = max(1, wanted, -(-values.nbytes // (largest * sharers)))
+    if count == 1:
+        return [values]
     unit = _ALIGNMENT * (ranks if values.ndim == 1 else 1)
     return list(values.split(max(1, -(-values.shape[-1] // (count * unit))) * unit, -1))
 

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from .. import kernels
 from ..encodings import Encoding, Outcome
-from .collectives.lengths import Lengths, Outcomes
+from .collectives.lengths import Lengths, Outcomes, Rooms
 from .collectives.packed import PackedCollectives
 from .collectives.plain import PLAIN, Collectives
 from .groups import Lease
@@ -77,7 +77,9 @@ class Route:
         self._lease, self._flat, self._path, self._encoding = lease, flat, path, encoding
         self._outcomes, self._lengths = outcomes, Lengths(break_even)
         self._code = encoding.code if lease.everyone and lease.peers.size > 1 else None
-        self._narrow = self._outcome_rows = torch.empty(0)
+        self._narrow = self._table = torch.empty(0)
+        self._rows: Sequence[Tensor] = ()
+        """Those of the table, with the outcome of each chunk."""
         self._unlearnt: Wait | None = None
         """On the CPU, what waits for the last packed transfer, until its outcomes are learnt."""
 
@@ -117,10 +119,10 @@ class Route:
         """Start ``operation``. With a ``row`` it is a gather, which reads no other."""
         sent, code, ranks = self._buffer_for(values, in_place), self._code, self._lease.peers.size
         source, target = (values, sent) if row is None else (values[row], sent[row])
-        chunks, rooms = [sent], []
+        chunks, rooms = [sent], Rooms()
         if code and sent.dtype in code.dtypes and sent.numel():
             chunks = self._path.chunks(sent, ranks, is_packed=True)
-            rooms = self._rooms([code.most_bytes(c, ranks) * ranks for c in chunks], sent.nbytes)
+            rooms = self._rooms([code.most_bytes(c, ranks) * ranks for c in chunks], sent)
 
         # A power of two stops a sum from overflowing, and fills no mantissa. The rest comes after.
         before = 2.0 ** math.floor(math.log2(factor)) if rooms else factor
@@ -136,30 +138,30 @@ class Route:
         if not (code and rooms):
             return Transfer(self._send_plain(operation, launch, sent), sent)
 
-        if len(self._outcome_rows) != len(chunks):
-            self._outcome_rows = sent.new_zeros(
-                len(chunks), len(Outcome._fields), dtype=torch.float32
-            )
+        if len(self._rows) != len(chunks):
+            self._table = sent.new_zeros(len(chunks), len(Outcome._fields), dtype=torch.float32)
+            self._rows = self._table.unbind()
+        agrees = self._lengths.wants_outcomes
         packed = [
-            PackedCollectives(code, outcome, (before, after), room if sent.is_cuda else None)
-            for outcome, room in zip(self._outcome_rows, rooms, strict=True)
+            PackedCollectives(code, outcome, (before, after), room, agrees)
+            for outcome, room in zip(self._rows, rooms, strict=True)
         ]
         starts = [partial(operation, *pair) for pair in zip(chunks, packed, strict=True)]
         waits = [self._lease.pipeline.submit(starts)]
         transfer = Transfer(partial(wait_for, waits), sent, last, packed=packed)
         if sent.is_cuda:
-            outcomes = self._outcomes.add(waits[0], self._outcome_rows)
+            outcomes = self._outcomes.add(waits[0], self._table)
             transfer.confirm = partial(self._confirm, outcomes, packed, starts, waits)
-        else:  # nothing can overflow, so nothing need wait for the outcomes
+        elif agrees:  # nothing can overflow, so the outcomes can wait until the next step
             self._unlearnt = waits[0]
         return transfer
 
-    def _rooms(self, most_bytes: Sequence[int], raw_bytes: int) -> list[list[float]]:
+    def _rooms(self, most_bytes: Sequence[int], sent: Tensor) -> Rooms:
         if wait := self._unlearnt:
             wait()
-            self._lengths.learn(list(map(Outcome._make, self._outcome_rows.tolist())))
+            self._lengths.learn(list(map(Outcome._make, self._table.tolist())))
             self._unlearnt = None
-        return self._lengths.next_step(most_bytes, raw_bytes)
+        return self._lengths.next_step(most_bytes, sent.nbytes, is_exact=sent.is_cpu)
 
     def _confirm(
         self,

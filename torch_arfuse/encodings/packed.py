@@ -1,5 +1,6 @@
 """The packed encoding: every bit of every value, in fewer bytes. See docs/packing.md."""
 
+import ctypes
 from collections.abc import Sequence
 
 import torch
@@ -29,6 +30,8 @@ class Packed(Code):
         return -(-(self.header_bytes + table_bytes + width * values.itemsize) // 16) * 16
 
     def sizes(self, messages: Sequence[Tensor]) -> list[int]:
+        if messages[0].is_cpu:  # with no torch operation, each of which would give up the GIL
+            return [ctypes.c_int32.from_address(m.data_ptr() + 8).value for m in messages]
         return torch.cat([message[8:12] for message in messages]).view(torch.int32).tolist()
 
     def encode(self, chunk: Chunk, outbox: Tensor, skip: int = -1) -> None:

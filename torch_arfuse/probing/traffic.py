@@ -72,9 +72,9 @@ class Machine:
     def _two_level(self) -> Traffic:
         across = _all_reduce(len(self.islands), max(self.islands), 1 / min(self.islands))
         hops = tuple(replace(h, terms=min(h.terms, sum(self.islands))) for h in across.hops)
-        collectives = across.collectives + (5 if self.on_gpu else 3)
+        collectives = across.collectives + (5 if self.on_gpu else 2)
         sharers = self.islands[0] if self.on_gpu and len(set(self.islands)) == 1 else 1
-        return Traffic(hops, across.kernels + 2, collectives, self._inside_s, sharers)
+        return Traffic(hops, across.kernels + 2 * self.on_gpu, collectives, self._inside_s, sharers)
 
     def _relayed(self) -> Traffic:
         """Any other path is taken to pass sums from rank to rank, as a tree does."""

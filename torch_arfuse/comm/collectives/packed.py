@@ -34,14 +34,17 @@ class PackedCollectives(Collectives):
         outcome: Tensor,
         factors: tuple[float, float] = (1.0, 1.0),
         shares: Sequence[float] | None = None,
+        agrees: bool = False,
     ) -> None:
         """``factors`` are a ``Chunk``'s ``before`` and ``after``.
 
         ``shares`` has the room for messages of terms and of sums, as shares of the longest. All of
         that room is sent. With None, each message is sent at its exact length, which cannot
-        overflow; on a GPU the host then waits for the lengths in each hop.
+        overflow; on a GPU the host then waits for the lengths in each hop. Unless it ``agrees``,
+        nobody reads the outcome but for damage, and ``agree`` sends nothing.
         """
         self._code, self._outcome, self._factors, self._shares = code, outcome, factors, shares
+        self._agrees = agrees
         self.sent_bytes, self.values_bytes = 0, 0.0
         """Of this rank's messages, and of the values that they held at the first attempt."""
 
@@ -97,7 +100,7 @@ class PackedCollectives(Collectives):
         self._check()
 
     def agree(self, group: Communicator, slot: Slot) -> Hops:
-        if not self.is_resending:
+        if self._agrees and not self.is_resending:
             rows = slot.inbox(group.size, self._outcome.nbytes).view(self._outcome.dtype)
             # A rank that has sent nothing was in no such group, and holds the last step's outcome.
             torch.mul(self._outcome, bool(self.sent_bytes), out=rows[group.index])
@@ -138,7 +141,7 @@ class PackedCollectives(Collectives):
             self._count(chunk, group.size - 1, (group.size - 1) * box.shape[1])
             yield partial(group.all_gather_rows, box)
         else:
-            own, receives = box[group.index], foreign(group, box)
+            own, receives = (rows := box.unbind())[group.index], foreign(group, rows)
             yield from self._send(group, [(i, own) for i, _ in receives], receives, chunk, slot)
 
     def _send(

@@ -60,7 +60,7 @@ class Communicator:
         Those between two ranks match in order, so each thread needs a tag of its own.
         """
         batch = [
-            (start, tensor.as_strided((tensor.numel(),), (1,)).view(torch.uint8), rank)
+            (start, _as_bytes(tensor), rank)
             for start, messages in ((self.group.recv, receives), (self.group.send, sends))
             for rank, tensor in messages
             if tensor.numel()
@@ -82,3 +82,9 @@ class Communicator:
     def close(self) -> None:
         self.group.shutdown()
         del self.group  # Gloo's threads end with the last reference
+
+
+def _as_bytes(tensor: Tensor) -> Tensor:
+    if tensor.ndim == 1 and tensor.dtype == torch.uint8:
+        return tensor
+    return tensor.as_strided((tensor.numel(),), (1,)).view(torch.uint8)

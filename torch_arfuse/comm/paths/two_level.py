@@ -63,7 +63,7 @@ class TwoLevel(Path):
 
     def sum(self, values: Tensor, over: Collectives, slot: Slot) -> Hops:
         width, rest = divmod(len(values), self._owners)
-        is_even = self.scatters and not rest
+        is_even = values.is_cuda and self.scatters and not rest  # so that NCCL takes it whole
         slices = values.view(self._owners, width) if is_even else values.tensor_split(self._owners)
         own = slices[self._index] if self._across else values[:0]
         yield from self._take_turn(values)
