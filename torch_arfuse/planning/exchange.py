@@ -10,7 +10,7 @@ from .graph import Gradient
 from .link import Link
 from .unmeasured import HOST_WAIT_S
 
-_CALL_S = 30e-6  # of the host, to launch a kernel or a collective; assumed
+_CALL_S = 70e-6  # of the host, for each kernel or collective, as benchmarks/packing_host.py finds
 _CAPACITY = 1.02  # of a message's size, on a GPU
 _ON_THE_LINK_BYTES = 2**24  # of values at once: one chunk on a GPU, or eight on the CPU
 _CHUNK_BYTES = {True: 2**24, False: 2**21}  # by whether it is on a GPU
