@@ -284,8 +284,8 @@ struct Work {
       const char* stored = values;
       if (!is_own) {
         const Entry entry = reinterpret_cast<const Entry*>(message(term) + sizeof(Header))[tile];
-        const uint32_t start = cutting.table_end() + 4 * entry.start,
-                       most = divide_up(size_bytes, 4);
+        const uint32_t start = cutting.table_end() + 4 * entry.start;
+        const uint32_t most = divide_up(size_bytes, 4);
         if (entry.size > most || start + 4 * entry.size > header_of(term).size_bytes) return false;
         stored = reinterpret_cast<const char*>(message(term)) + start;
         if (entry.size && entry.size < most) {
@@ -294,7 +294,7 @@ struct Work {
           continue;
         }
         if (!entry.size) {
-          team.each(kGroups, [&](int g) { take(g, Values()); });
+          team.each(kGroups, [&](int g) { team.fetch_ahead(), take(g, Values()); });
           continue;
         }
       }

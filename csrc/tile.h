@@ -69,9 +69,11 @@ struct Zeros {
     add_up(team);
     if (count + 2 >= kTileValues) return void(count = kTileValues);
     entry.has_zeros = 1;
-    entry.has_negative_zeros = 0 != team.ballot(kGroups, [&](int g) {
+    const auto has_negative = [&](int g) {
+      team.fetch_ahead();  // since a tile of zeros goes no further
       return (negative[g] = Isa::negative(values[g]) & ~kept[g]) != 0;
-    });
+    };
+    entry.has_negative_zeros = team.ballot(kGroups, has_negative) != 0;
   }
 
   ARFUSE_DEVICE uint32_t words(Entry entry) const {
