@@ -4,7 +4,15 @@ from dataclasses import replace
 
 import pytest
 
-from torch_arfuse.planning import BackwardGraph, CostModel, Gradient, Link, Optimal, simulate
+from torch_arfuse.planning import (
+    BackwardGraph,
+    CostModel,
+    Gradient,
+    Link,
+    Optimal,
+    exchange,
+    simulate,
+)
 from torch_arfuse.planning.choice import Problem
 from torch_arfuse.planning.exchange import Coding, Speed, priced, terms_of
 from torch_arfuse.planning.schedule import Schedule
@@ -60,7 +68,7 @@ def test_each_chunk_costs_backward_its_launches(ranks, calls):
         cost = replace(cost_of([ranks], graph.gradients), encoding="code")
         return simulate(graph, cost, (("w",),)).step_s
 
-    assert step_s(11) - step_s(1) == pytest.approx(10 * calls * 30e-6)
+    assert step_s(11) - step_s(1) == pytest.approx(10 * calls * exchange._CALL_S)
 
 
 def test_only_the_first_encoding_and_the_last_decoding_are_not_hidden():
@@ -71,7 +79,7 @@ def test_only_the_first_encoding_and_the_last_decoding_are_not_hidden():
         return simulate(graph, cost, (("w",),)).step_s
 
     sending_s = 20 * CHUNK * 1e-9 * 1.02 * 11.4 / 32
-    assert step_s(FREE) == pytest.approx(sending_s + 90e-6 + HOST_WAIT_S)
+    assert step_s(FREE) == pytest.approx(sending_s + 3 * exchange._CALL_S + HOST_WAIT_S)
     assert step_s(speed) - step_s(FREE) == pytest.approx(CHUNK * 3e-10)
     assert step_s(Speed(1e-8, 1e-8)) > 20 * CHUNK * 2e-8  # slow kernels hold the link up
 
