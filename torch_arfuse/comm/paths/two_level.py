@@ -53,9 +53,8 @@ class TwoLevel(Path):
         self._fence = lease.everyone if peers.device.type == "cuda" else None
 
     def chunks(self, values: Tensor, ranks: int, is_packed: bool) -> list[Tensor]:
-        if (
-            values.is_cpu or values.ndim > 1 or not self.scatters
-        ):  # an island needs buffers for them
+        # In these cases an island receives into buffers, which chunks keep small.
+        if values.is_cpu or values.ndim > 1 or not self.scatters:
             return chunks_of(values, ranks)
         even, rest = values.tensor_split([len(values) - len(values) % (8 * self._owners)])
         parts = chunks_of(even, ranks, sharers=self._owners) if is_packed else [even]
@@ -80,10 +79,8 @@ class TwoLevel(Path):
         assert self._island and self._across, "the islands are equal"
         # Rank i of each island sums, for its island, the rows of rank i of every island.
         columns = [[rows[rank] for rank in ranks] for ranks in zip(*self._islands, strict=True)]
-        others, sums = (
-            [i for i in range(self._owners) if i != self._index],
-            rows[: self._across.size],
-        )
+        others = [i for i in range(self._owners) if i != self._index]
+        sums = rows[: self._across.size]
         yield from self._take_turn(rows)
         if not over.is_resending:
             sends = [(i, row) for i in others for row in columns[i]]
