@@ -1,6 +1,7 @@
 """Worker processes that the whole suite shares. Each test gets a fresh process group in them."""
 
 import contextlib
+import faulthandler
 import functools
 import gc
 import importlib
@@ -105,7 +106,9 @@ class Pool:
                     try:
                         failure = pipe.recv()
                     except EOFError:
-                        failure = "the process died"
+                        process, _ = self.workers[rank]
+                        process.join()
+                        failure = f"the process died with status {process.exitcode}"
                     if failure:
                         self._fail(f"rank {rank}: {failure}")
 
@@ -130,6 +133,7 @@ def _without_faults():
 
 
 def _serve(pipe, rank, backend):
+    faulthandler.enable()
     torch.set_num_threads(1)
     if hasattr(os, "SCHED_BATCH"):
         # On few cores, Gloo's loop would preempt the holder of a lock, and spin for a time slice.
