@@ -24,6 +24,7 @@ from shared_gpu import share_gpu
 COLLECTIVE_TIMEOUT = timedelta(seconds=60)
 TEST_TIMEOUT_S = 240
 MOST_RANKS = 8
+_excused = set()
 
 # A worker is forked from a server that has imported torch, and has never used it.
 CONTEXT = multiprocessing.get_context("forkserver")
@@ -123,13 +124,21 @@ class Pool:
         pytest.fail(message, pytrace=False)
 
 
+def second_group(**options):
+    """A process group of all ranks. With stock DDP too, its kernels can run beside the first's."""
+    _excused.add("nccl_unordered")
+    return dist.new_group(**options)
+
+
 @contextlib.contextmanager
 def _without_faults():
     """Fails even if the test's code has caught the stand-in's error."""
+    _excused.clear()
     with cuda_standin.counting() as counted:
         yield
     assert not counted["faults"], "the CUDA stand-in printed a fault"
-    assert not counted["nccl_unordered"], "two NCCL communicators could run at the same time"
+    is_ordered = not counted["nccl_unordered"] or "nccl_unordered" in _excused
+    assert is_ordered, "two NCCL communicators could run at the same time"
 
 
 def _serve(pipe, rank, backend):

@@ -6,6 +6,7 @@ import random
 import time
 
 import torch
+import torch.distributed as dist
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
@@ -77,6 +78,20 @@ class ConvNet(nn.Module):
 
     def forward(self, x):
         return self.head(self.layers(x.view(-1, 4, 2, 2)).flatten(1))
+
+
+class MeanInBackward(torch.autograd.Function):
+    """A collective with no parameters, as in ``SyncBatchNorm(affine=False)``."""
+
+    @staticmethod
+    def forward(ctx, x, group=None):
+        ctx.group = group
+        return x.clone()
+
+    @staticmethod
+    def backward(ctx, grad):
+        dist.all_reduce(grad := grad.clone(), group=ctx.group)
+        return grad / dist.get_world_size(), None
 
 
 def stall():

@@ -55,6 +55,10 @@ class Config:
     """Send gradients in fewer bytes, with no loss. None lets the planner choose for each group."""
     bucket_views: bool = False
     """As DDP's ``gradient_as_bucket_view=True``, for a DDP that a trainer has built."""
+    same_backward: bool = False
+    """A promise that every rank's backward runs the same operators in the same order.
+
+    On NCCL, a group may then be launched at any point, and not only where DDP would launch."""
 
     def __post_init__(self) -> None:
         self._require(
@@ -75,7 +79,8 @@ class Config:
         self._require("route", self.route in routes, f"one of {', '.join(map(repr, routes))}")
         self._require("links", isinstance(self.links, str | os.PathLike | None), "a path")
         self._require("packing", isinstance(self.packing, bool | None), "True, False or None")
-        self._require("bucket_views", isinstance(self.bucket_views, bool), "True or False")
+        for flag in ("bucket_views", "same_backward"):
+            self._require(flag, isinstance(getattr(self, flag), bool), "True or False")
         if not isinstance(self.topology, str | os.PathLike | Topology | None):
             rule = "a path, a Topology, or the ranks of each island such as [[0, 1], [2, 3]]"
             self._require("topology", _are_islands(self.topology), rule)

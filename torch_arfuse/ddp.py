@@ -1,16 +1,17 @@
 """FusedDDP and attach: the two ways in. The state lives in ``model.fusion``."""
 
+import copyreg
 import functools
-from typing import Any
+from typing import Any, SupportsIndex
 
 import torch
 import torch.distributed as dist
-from torch.distributed.algorithms.join import JoinHook
 from torch.nn.parallel import DistributedDataParallel
 
-from .compat import InterceptedDDP, not_compiled, uncompiled
+from .compat import uncompiled
 from .compat.ddp import is_bypassed
-from .compat.weight_guard import weights_unread
+from .compat.hook_order import next_hook_number
+from .compat.interception import InterceptedDDP, fusion_of, is_intercepted
 from .config import Config
 from .fusion import Fusion
 from .switch import is_off
@@ -23,68 +24,22 @@ class FusedDDP(InterceptedDDP):
     """
 
     fusion: Fusion
+    _copied_as: type = DistributedDataParallel
 
     def __init__(
         self, module: torch.nn.Module, *args: Any, config: Config | None = None, **kwargs: Any
     ) -> None:
         require_process_group(kwargs.get("process_group"))
+        built_at = next_hook_number()
         super().__init__(module, *args, **kwargs)
-        self.fusion = Fusion(self, Config() if config is None else config)
+        self.fusion = Fusion(self, Config() if config is None else config, built_at)
 
-    @property
-    def _live_fusion(self) -> Fusion | None:
-        """None while DDP is being built, in a copy, and once the model is stock DDP again."""
-        fusion: Fusion | None = self.__dict__.get("fusion")
-        if fusion is None:
-            return None
-        fusion.internals.follow(self)
-        return fusion if fusion.active else None
-
-    @not_compiled
-    def _before_forward(self) -> None:
-        if fusion := self.__dict__.get("fusion"):
-            fusion.check_join(joined=False)
-        if fusion := self._live_fusion:
-            fusion.before_forward()
-
-    @not_compiled
-    def _before_module(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        if fusion := self._live_fusion:
-            fusion.before_module(args, kwargs)
-
-    @not_compiled
-    def _after_module(self, output: Any) -> None:
-        if fusion := self._live_fusion:
-            fusion.after_module(output)
-
-    def _reducers_group(self) -> dist.ProcessGroup:
-        fusion = self._live_fusion
-        return fusion.internals.group if fusion else super()._reducers_group()
-
-    def _before_new_group(self) -> None:
-        if fusion := self._live_fusion:
-            fusion.before_new_group()
-
-    def _before_comm_hook(self, name: str) -> None:
-        if fusion := self._live_fusion:
-            fusion.before_comm_hook(name)
-
-    def _before_static_graph(self) -> None:
-        if (fusion := self._live_fusion) and not self.static_graph:
-            fusion.before_static_graph()
-
-    def zero_grad(self, set_to_none: bool = True) -> None:
-        with weights_unread():
-            super().zero_grad(set_to_none)
-
-    def join_hook(self, **kwargs: Any) -> JoinHook:
-        return _JoinHook(super().join_hook(**kwargs), self)
-
-    def __getstate__(self) -> dict[str, Any]:
-        """A copy trains as stock DDP: planning takes all ranks, and copying may take just one."""
-        state: dict[str, Any] = super().__getstate__()
-        state.pop("fusion", None)
-        return state
+    def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
+        """A copy or a pickle is of the class that we came from, and needs no torch_arfuse."""
+        reduced, plain = super().__reduce_ex__(2), vars(type(self)).get("_copied_as")
+        if plain and reduced[0] is copyreg.__newobj__:  # type: ignore[attr-defined]
+            return object.__new__, (plain,), *reduced[2:]
+        return reduced
 
 
 def attach(model: DistributedDataParallel, config: Config | None = None) -> Fusion:
@@ -96,35 +51,30 @@ def attach(model: DistributedDataParallel, config: Config | None = None) -> Fusi
             "Wrap a plain module with arfuse.FusedDDP(module)."
         )
     require_process_group(None)
-    if is_bypassed(ddp) and not is_off():
+    if "reducer" in vars(ddp) and is_bypassed(ddp) and not is_off():
         raise TypeError(
             "this DDP shares its reducer or its forward with a shallow copy, so a call might not "
             "go through it. Attach to the object that the training loop calls."
         )
-    if isinstance(ddp, FusedDDP) and (earlier := ddp._live_fusion):
+    if (earlier := fusion_of(ddp)) and earlier.active:
         if not earlier.is_provisional:
             raise RuntimeError(
                 "this model is already fused; to change that, call model.fusion.close()"
             )
+        earlier.internals.follow(ddp)
         earlier.close()
-    fusion = Fusion(ddp, Config() if config is None else config)
-    ddp.__class__ = _fused_class(type(ddp))
-    ddp.fusion = fusion  # type: ignore[assignment]
+    fusion = vars(ddp)["fusion"] = Fusion(ddp, Config() if config is None else config, None)
+    if not is_intercepted(ddp):
+        ddp.__class__ = _fused_class(type(ddp))
     return fusion
 
 
 @functools.cache
 def _fused_class(original: type[DistributedDataParallel]) -> type[DistributedDataParallel]:
+    """Return a class in which the subclass's own methods come first, as they did."""
     if original is DistributedDataParallel:
         return FusedDDP
-    if issubclass(original, FusedDDP):
-        return original
-
-    def reduce(self: FusedDDP, protocol: int) -> tuple[Any, ...]:
-        # Pickle could not find this class by name.
-        return object.__new__, (original,), self.__getstate__()
-
-    return type(f"Fused{original.__name__}", (FusedDDP, original), {"__reduce_ex__": reduce})
+    return type(f"Fused{original.__name__}", (original, FusedDDP), {"_copied_as": original})
 
 
 def require_process_group(group: object) -> None:
@@ -133,24 +83,3 @@ def require_process_group(group: object) -> None:
             "torch_arfuse needs a process group: launch with torchrun, and call "
             "torch.distributed.init_process_group() before wrapping the model"
         )
-
-
-class _JoinHook(JoinHook):
-    """Keeps a rank that has run out of inputs in step with the planning of the others."""
-
-    def __init__(self, stock: JoinHook, model: FusedDDP) -> None:
-        self._stock = stock
-        self._model = model
-
-    def main_hook(self) -> None:
-        if fusion := self._model.__dict__.get("fusion"):
-            fusion.check_join(joined=True)
-        if fusion := self._model._live_fusion:
-            fusion.before_joined_step()
-        self._stock.main_hook()
-        # The stock hook leaves in that flag whether the others have synchronised.
-        if self._model.require_forward_param_sync and (fusion := self._model._live_fusion):
-            fusion.after_backward()
-
-    def post_hook(self, is_last_joiner: bool) -> None:
-        self._stock.post_hook(is_last_joiner)

@@ -33,7 +33,7 @@ from twins import (
 def has_hook(model):
     """Find out by registering one, which spoils the model."""
     try:
-        dist._register_comm_hook(model.reducer, None, lambda state, bucket: None)
+        dist._register_comm_hook(model.reducer.present, None, lambda state, bucket: None)
     except RuntimeError:
         return True
     return False
@@ -123,7 +123,7 @@ class Checkpointed(nn.Module):
 @on_ranks(2, gpu=True)
 def test_the_trials_other_side_is_stock_ddp_and_is_what_a_loser_gets(kind):
     module = {"plain": mlp, "reentrant": Checkpointed, "unused": Branches}[kind]()
-    on_gloo, stock = device().type == "cpu", Engine._on_bucket
+    stock = Engine._on_bucket
     with (
         mock.patch.object(Engine, "_on_bucket", autospec=True, side_effect=stock) as hook,
         trial_in_which_the_plan_takes(1.5),
@@ -137,9 +137,8 @@ def test_the_trials_other_side_is_stock_ddp_and_is_what_a_loser_gets(kind):
             twins.backward(sync=False)
             twins.step()
             steps.append((hook.called, buckets_of(twins.fused) == buckets_of(twins.stock)))
-    if kind != "unused" or on_gloo:  # else no other layout is on offer
-        assert fusion.trial.steps == len(trial.ROUND) and not fusion.trial.plan_wins
-        assert steps[-len(trial.ROUND) :] == [(False, not on_plan) for on_plan in trial.ROUND]
+    assert fusion.trial.steps == len(trial.ROUND) and not fusion.trial.plan_wins
+    assert steps[-len(trial.ROUND) :] == [(False, not on_plan) for on_plan in trial.ROUND]
     twins.train(2)
     assert fusion.plan.planner == "ddp" and buckets_of(twins.fused) == buckets_of(twins.stock)
     assert not our_calls_in_backward(twins.fused) and not has_hook(twins.fused)

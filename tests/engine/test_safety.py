@@ -14,6 +14,7 @@ from twins import (
     SMALL_GROUPS,
     WIDTH,
     Branches,
+    MeanInBackward,
     MixedDtypes,
     TiedLanguageModel,
     Twins,
@@ -25,15 +26,6 @@ from twins import (
 )
 
 ROWS = arfuse.Config(planner=SMALL_GROUPS.planner, route="rows")
-
-
-class MeanInBackward(torch.autograd.Function):
-    forward = staticmethod(lambda ctx, x: x.clone())
-
-    @staticmethod
-    def backward(ctx, grad):
-        dist.all_reduce(grad := grad.clone())
-        return grad / dist.get_world_size()
 
 
 class Talkative(nn.Module):
@@ -71,15 +63,16 @@ def test_a_collective_in_backward_with_branches_that_differ(saved, packing, quie
     assert buckets_of(twins.fused) == twins.fused.fusion.plan.layout != buckets_of(twins.stock)
 
 
+@pytest.mark.parametrize("quiet_steps", [0, 3])
 @on_ranks(2, gpu=True)
-def test_a_saved_plan_sends_a_tied_table_dense_among_other_collectives():
+def test_a_tied_table_goes_by_rows_among_other_collectives(quiet_steps):
     module = TiedLanguageModel()
-    plan = saved_plan(module, ROWS)
-    module.body.register_forward_hook(lambda _, __, output: MeanInBackward.apply(output))
-    twins = Twins(module, arfuse.Config(plan=plan))
+    twins = Twins(module, arfuse.Config(plan=saved_plan(module, ROWS)), bucket_cap_mb=1e-3)
+    twins.train(quiet_steps)
+    for model in twins:
+        model.module.body.register_forward_hook(lambda _, __, out: MeanInBackward.apply(out))
     twins.train(3)
-    assert "rows" in plan.routes and "rows" not in twins.fused.fusion.plan.routes
-    assert twins.fused.fusion.plan.layout == plan.layout
+    assert "rows" in twins.fused.fusion.plan.routes
 
 
 @on_ranks(2, gpu=True)

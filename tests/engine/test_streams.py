@@ -122,7 +122,7 @@ def test_a_hooked_step_neither_waits_for_the_device_nor_allocates(wire_dtype):
         torch.cuda._sleep(4_000_000_000)
         (still_sleeping := torch.cuda.Event()).record()
     allocations = Allocations()
-    with allocations.inside(Step.take), allocations.inside(Step.collect):
+    with allocations.inside(Step.take), allocations.inside(Step.end):
         for _ in range(3):
             loss_of(model(x)).backward()
     assert allocations.calls == 3 * (len(model.fusion.plan.groups) + 1)

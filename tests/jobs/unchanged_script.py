@@ -5,6 +5,7 @@ Each model is checked against one process that sees the batches of all ranks.
 
 import copy
 import os
+import pickle
 import subprocess
 import sys
 
@@ -61,6 +62,9 @@ class Subclass(DDP):
         if hook:
             super().register_comm_hook(None, hook)
 
+    def zero_grad(self):
+        self.module.zero_grad()
+
 
 class WithOwnStep(DDP):
     def train_step(self, x):
@@ -78,14 +82,16 @@ def many_models():
 
     join()
     model = DDP(new_net())
-    assert isinstance(model, DDP) and isinstance(copy.deepcopy(model), DDP)
+    assert type(model) is type(copy.deepcopy(model)) is DDP
+    assert b"arfuse" not in pickle.dumps(model)
     if dist.get_rank() == 0:
         with torch.no_grad():
             model(torch.ones(8, device=model.device))
     train("plain", model)
-    train("subclass", Subclass(new_net()))
+    train("subclass", model := Subclass(new_net()))
+    assert type(model) is Subclass and b"arfuse" not in pickle.dumps(model)
     model = WithOwnStep(new_net())
-    train("own step", model, steps=2, call=model.train_step)
+    train("own step", model, call=model.train_step)
     own = arfuse.Config(planner="size")
     train("FusedDDP", arfuse.FusedDDP(new_net(), config=own))
     model = DDP(new_net())

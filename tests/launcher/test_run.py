@@ -97,6 +97,13 @@ def test_a_script_runs_as_under_python(tmp_path, arguments, said):
     assert not os.listdir("temporary")
 
 
+def test_switched_off_it_changes_nothing():
+    Path("portrait.py").write_text(SELF_PORTRAIT)
+    Path("environment.py").write_text("import os; print(sorted(os.environ.items()))")
+    for script in ("portrait.py", "environment.py"):
+        assert python(*RUN, "--packing", script, ARFUSE="off") == python(script, ARFUSE="off")
+
+
 def test_only_rank_0_says_that_there_was_no_ddp():
     Path("empty.py").touch()
     assert "no DistributedDataParallel on rank 0" in python(*RUN, "empty.py", RANK="0")[2]
@@ -126,11 +133,10 @@ def test_every_ddp_is_fused_and_has_its_own_files(gpu):
     options = "--save-plan=out/plan.json", "--save-report=out/report.json"
     models, said = job(*TORCHRUN, *RUN, *options, SCRIPT, "many_models", gpu=gpu)
     assert models == on_both_ranks(
-        *(f"{name}: optimal" for name in ("plain", "subclass", "alone", "short")),
+        *(f"{name}: optimal" for name in ("plain", "subclass", "alone", "short", "own step")),
         *("FusedDDP: size", "attached: size", "hooked: stock", "no init_sync: stock"),
-        "own step: stock",
     )
-    tags = "", "-2", "-4", "-5", "-8", "-rank1-8"
+    tags = "", "-2", "-3", "-4", "-5", "-8", "-rank1-8"
     assert set(os.listdir("out")) == {f"{n}{tag}.json" for n in ("plan", "report") for tag in tags}
     assert Plan.load("out/plan-5.json").planner == "size"
     assert json.loads(Path("out/report.json").read_text())["groups"]

@@ -89,7 +89,8 @@ def test_a_step_that_does_not_wait_pays_nothing_for_packing():
         mock.patch.object(codes, "measured_shares", side_effect=AssertionError),
         mock.patch("torch_arfuse.compat.private_group", side_effect=AssertionError) as made,
     ):
-        fusion = settled(Twins(wide()))
+        # Without this promise, planning on Gloo takes a process group whether or not it packs.
+        fusion = settled(Twins(wide(), arfuse.Config(same_backward=device().type == "cpu")))
     assert not (judged.called or made.called or fusion.plan.choices or fusion.groups.record)
     assert verdict_of(fusion).endswith("packed, because the step hardly waits for the link.")
 

@@ -251,10 +251,10 @@ def test_where_buckets_cannot_be_set_the_model_stays_stock_and_says_so(why):
         for model in twins:
             model.module[0].bias.requires_grad_(False)
     if why == "unknown torch" and dist.get_rank() == 1:
-        compat.reducer.layout_fault.cache_clear()
+        compat.rehearsal.reducer_fault.cache_clear()
         with mock.patch.object(dist, "Reducer", side_effect=TypeError("new arguments")):
             fusion = arfuse.attach(twins.fused)
-        compat.reducer.layout_fault.cache_clear()
+        compat.rehearsal.reducer_fault.cache_clear()
     else:
         fusion = arfuse.attach(twins.fused)
     twins.train(4)

@@ -48,6 +48,7 @@ def _number(name: str, metavar: str, least: float, most: float, help: str) -> An
 )
 @click.option("--autocast", is_flag=True, help="The model trains under 16-bit autocast.")
 @click.option("--tf32", is_flag=True, help="Matrix products in fp32 may use TF32.")
+@click.option("--same-backward", is_flag=True, help="As Config(same_backward=True).")
 @click.option("--device", metavar="NAME", help=f"One of {', '.join(DEVICES)}.")
 @_number("--tflops", "RATE", 0.001, 10**4, "The sustained arithmetic rate of a device.")
 @_number("--step-ms", "TIME", 0.01, 3_600_000, "A measured step on one device, without DDP.")

@@ -31,6 +31,7 @@ def _file_option(name: str, kind: click.Path, text: str) -> Any:
 @_file_option("--links", _INPUT, "In place of the probe: from `arfuse probe`.")
 @click.option("--packing/--no-packing", default=None, help="Force or forbid lossless packing.")
 @click.option("--bucket-views", is_flag=True, help="As DDP's gradient_as_bucket_view=True.")
+@click.option("--same-backward", is_flag=True, help="Promise that all ranks run one backward.")
 @_file_option("--save-plan", _OUTPUT, "Save the plan when planning ends.")
 @_file_option("--save-report", _OUTPUT, "Save the report then: .html, .json, or else text.")
 @click.argument("script")
@@ -59,7 +60,7 @@ def run(
     environment = dict(os.environ)  # before torch can add to it
     config = {name: value for name, value in settings.items() if value is not None}
     try:
-        is_off()
+        off = is_off()
         if config.keys() & {"planner", "wire_dtype", "route"}:
             # This import takes seconds, but a typo should not wait until the model has loaded.
             from ..config import Config
@@ -68,4 +69,5 @@ def run(
     except ValueError as error:
         raise click.ClickException(str(error)) from None
     target = ["-m", script] if is_module else [script]
-    start([*target, *arguments], Options(config, save_plan, save_report), environment)
+    options = None if off else Options(config, save_plan, save_report)
+    start([*target, *arguments], options, environment)

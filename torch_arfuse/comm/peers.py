@@ -7,7 +7,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from ..compat import collectives_launched, let_gloo_finish_before_exit
+from ..compat import let_gloo_finish_before_exit
 
 
 class Peers:
@@ -19,10 +19,6 @@ class Peers:
         self.rank = group.rank()
         self.size = group.size()
         let_gloo_finish_before_exit()
-
-    def collectives_launched(self) -> int:
-        """By anyone, on this group. Local."""
-        return collectives_launched(self.group)
 
     def max(self, values: Sequence[float]) -> list[float]:
         return self._reduce(values, dist.ReduceOp.MAX)

@@ -35,7 +35,7 @@ class Transfer:
     """Holds the result after ``wait``, and is kept from the allocator till then."""
     factor: float = 1.0
     confirm: Callable[[], None] = lambda: None
-    """Sends again whatever did not fit. Every rank calls it, once all transfers have started."""
+    """Sends again whatever did not fit. Every rank calls it, at the end of backward."""
     packed: Sequence[PackedCollectives] = ()
     """Those of each chunk, if the buffer is written in a code."""
     link_share: float = 1.0
@@ -77,7 +77,7 @@ class Route:
         self._lease, self._flat, self._path, self._encoding = lease, flat, path, encoding
         self._outcomes, self._lengths = outcomes, Lengths(break_even)
         self._code = encoding.code if lease.everyone and lease.peers.size > 1 else None
-        self._narrow = self._table = torch.empty(0)
+        self._narrow = self._table = torch.empty(0, device="cpu")
         self._rows: Sequence[Tensor] = ()
         """Those of the table, with the outcome of each chunk."""
         self._unlearnt: Wait | None = None

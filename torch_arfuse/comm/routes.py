@@ -71,7 +71,8 @@ class Routes:
             n for n in names if n != FLAT and n in PATHS and not PATHS[n].obstacle(self.topology)
         ]
         codes = [name for name in names if name in ENCODINGS and ENCODINGS[name].code]
-        talks = self._always_talks or bool(others or set(codes) - self.unavailable.keys())
+        talks = self._always_talks or self.flat.wants_apart
+        talks |= bool(others or set(codes) - self.unavailable.keys())
         if talks:
             self._lease.keep_everyone(True)
         for name in codes:
@@ -107,15 +108,19 @@ class Routes:
                         announce(logging.WARNING, f"nothing is sent {name}, because {error}")
         return codes & self.closed_because.keys()
 
-    def talk_directly(self, for_all_sums: bool = False) -> None:
-        """From now on keep the group on which ranks send each other messages. A collective.
-
-        With ``for_all_sums``, no collective of ours runs on the model's own group if it need not.
-        """
+    def talk_directly(self) -> None:
+        """From now on keep the group on which ranks send each other messages. A collective."""
         self._always_talks = True
         self._lease.keep_everyone(True)
-        if for_all_sums:
-            self.flat.keep_apart()
+
+    def keep_apart(self, wanted: bool) -> None:
+        """Run no collective on the model's own process group, if there can be another.
+
+        On Gloo the two are independent, so ours then need no order among the user's. A collective.
+        """
+        self.flat.wants_apart = wanted and self._lease.peers.device.type == "cpu"
+        if self.flat.wants_apart:
+            self._lease.keep_everyone(True)
 
     def _keep_paths(self, names: Collection[str]) -> None:
         for name, kind in PATHS.items():

@@ -10,17 +10,18 @@ from .autograd import (
     is_lookup,
     will_run,
 )
-from .ddp import DdpInternals, InterceptedDDP
+from .ddp import DdpInternals
+from .ending import after_reducers_wait, before_reducers_wait
 from .groups import (
     AllgatherOptions,
     all_gather_single,
     backend_name,
     coalesced,
-    collectives_launched,
     end_with,
     let_gloo_finish_before_exit,
     private_group,
     reduce_scatter_single,
+    set_timeout,
     store_of,
     timeout_of,
 )
@@ -66,6 +67,7 @@ from .tracing import (
     compiled_code_runs_eagerly,
     fake_tensor_mode,
     find_tensors,
+    isolated,
     label,
     not_compiled,
     uncompiled,

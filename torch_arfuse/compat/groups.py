@@ -35,15 +35,13 @@ def timeout_of(group: dist.ProcessGroup, device: torch.device) -> timedelta:
     return getattr(options, "_timeout", dist.default_pg_timeout)
 
 
+def set_timeout(group: dist.ProcessGroup, timeout: timedelta) -> None:
+    if hasattr(group, "set_timeout"):  # from torch 2.9
+        group.set_timeout(timeout)
+
+
 def store_of(group: dist.ProcessGroup) -> dist.Store:
     return dist.distributed_c10d._get_process_group_store(group)
-
-
-def collectives_launched(group: dist.ProcessGroup) -> int:
-    try:
-        return int(group._get_sequence_number_for_group())  # type: ignore[attr-defined]
-    except RuntimeError:  # this backend does not count
-        return 0
 
 
 def backend_name(group: dist.ProcessGroup, device: torch.device) -> str:
@@ -65,7 +63,7 @@ def private_group(
     On CUDA it has the parent's backend and options, and on the CPU it is Gloo. torch does not list
     it, because the names of later groups depend on that list, which would then differ by rank.
 
-    The time-outs are Gloo's. The caller must also pass ``timeout`` to each collective.
+    Gloo gives up connecting after ``connect_timeout``. From then on it has ``timeout``.
     """
     # A connection of its own: waiting for a rank that never comes would block the parent's store.
     store = dist.PrefixStore(name, store_of(parent).clone())
@@ -76,12 +74,14 @@ def private_group(
         kind, backend = group.BackendType.NCCL, _nccl_like(parent, group, store, name, ranks)
     else:
         kind, backend = group.BackendType.GLOO, dist.ProcessGroupGloo(*place, connect_timeout)
-        # In torch 2.8, Gloo ignores a collective's time-out, and keeps the one it connected with.
+        # In torch 2.8, Gloo keeps the time-out that it connected with.
         if not hasattr(group, "set_timeout"):
             backend = dist.ProcessGroupGloo(dist.PrefixStore("again", store), *place[1:], timeout)
     group._set_default_backend(kind)
     group._register_backend(torch.device(device.type), kind, backend)
     group._set_group_name(name)
+    if device.type != "cuda":
+        set_timeout(group, timeout)
     if device.type == "cuda" and backend.supports_splitting:  # as torch does, given a device_id
         backend.eager_connect_single_device(device)
     return cast(dist.ProcessGroup, group)

@@ -5,12 +5,18 @@ from functools import partial
 
 from torch.utils.hooks import RemovableHandle
 
-from .autograd import accumulator, at_end_of_backward, backward_id
+from .autograd import accumulator, backward_id
 from .ddp import DdpInternals
+from .ending import after_reducers_wait
+from .reducer import has_finished
+from .tracing import not_compiled
 
 
 class ReducerProgress:
-    """A reducer notes, in nanoseconds, when it takes each gradient. We look at those notes."""
+    """A reducer notes, in nanoseconds, when it takes each gradient. We look at those notes.
+
+    ``reducer_fault`` has tried on a toy that it does.
+    """
 
     def __init__(self, internals: DdpInternals) -> None:
         self._internals = internals
@@ -36,33 +42,26 @@ class ReducerProgress:
                 self._handles.pop().remove()
         elif not self._handles:
             self._handles = [
-                accumulator(parameter).register_hook(partial(self._arrive, index, on_reduced))
+                accumulator(parameter).register_prehook(partial(self._arrive, index, on_reduced))
                 for index, parameter in enumerate(self._internals.parameters)
             ]
 
     def _notes(self) -> list[int]:
-        ddp = self._internals.ddp
-        return [] if ddp is None else ddp.reducer.get_backward_stats()
+        reducer = self._internals.reducer
+        return [] if reducer is None else reducer.get_backward_stats()
 
+    @not_compiled
     def _arrive(self, index: int, on_reduced: Callable[[], None], *grads: object) -> None:
         self._arrived.add(index)
         if backward_id() not in self._backwards:  # a reentrant checkpoint runs one inside another
             self._backwards.add(backward_id())
-            # Queued from the queue, so that it follows the reducer's own callback.
-            at_end_of_backward(partial(at_end_of_backward, partial(self._check, on_reduced)))
+            after_reducers_wait(self._internals.number, partial(self._check, on_reduced))
 
     def _check(self, on_reduced: Callable[[], None]) -> None:
         internals = self._internals
         if internals.ddp is None or self._notes() == self._taken_ns:  # as under no_sync
             self._arrived.clear()
         elif len(self._arrived) == len(internals.parameters) or (
-            internals.finds_unused and self._has_finished()
+            internals.finds_unused and has_finished(internals.reducer)
         ):
             on_reduced()
-
-    def _has_finished(self) -> bool:
-        try:
-            self._internals.ddp.reducer._check_reducer_finalized()
-        except RuntimeError:
-            return False
-        return True

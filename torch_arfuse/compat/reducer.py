@@ -1,6 +1,5 @@
 """Building a reducer that has exactly the buckets that we give it."""
 
-import functools
 import inspect
 from collections.abc import Sequence
 from typing import Any
@@ -17,7 +16,7 @@ Buckets = list[list[int]]
 """Indices into the reducer's parameters."""
 
 
-class _RebuildGroup(dist.ProcessGroup):
+class LoneGroup(dist.ProcessGroup):
     """Stands in for the process group while a reducer rebuilds its buckets.
 
     A rebuild broadcasts two messages: every index followed by the bucket count, then the bucket
@@ -25,7 +24,7 @@ class _RebuildGroup(dist.ProcessGroup):
     """
 
     def __init__(self, answers: Sequence[list[int]]) -> None:
-        super().__init__(0, 1)  # type: ignore[call-arg, arg-type]
+        super().__init__(0, 2)  # type: ignore[call-arg, arg-type]
         self._answers = iter(answers)
 
     def borrow_backend(self, group: Any, device: torch.device) -> None:
@@ -46,7 +45,7 @@ class _RebuildGroup(dist.ProcessGroup):
 def _rebuild(reducer: Any, group: dist.ProcessGroup, device: torch.device, into: Buckets) -> None:
     """Spend a reducer's one rebuild on exactly these buckets, without communicating."""
     indices = [index for bucket in into for index in bucket]
-    stand_in = _RebuildGroup([[*indices, len(into)], list(map(len, into))])
+    stand_in = LoneGroup([[*indices, len(into)], list(map(len, into))])
     stand_in.borrow_backend(group, device)
     reducer._push_all_rebuilt_params()
     reducer._update_process_group(stand_in)
@@ -83,21 +82,10 @@ def exact_reducer(
     return reducer
 
 
-@functools.cache
-def layout_fault() -> str:
-    """Rehearse on toy parameters, so that an unknown torch leaves DDP as it is."""
+def has_finished(reducer: Any) -> bool:
+    """Say whether the reducer has no reduction under way."""
     try:
-        dtypes = (torch.float32, torch.float64, torch.float32, torch.float32)
-        toys = [torch.zeros(2, dtype=dtype, device="cpu", requires_grad=True) for dtype in dtypes]
-        buckets = [[2, 0], [1], [3]]
-        group = _RebuildGroup([])
-        reducer = exact_reducer(toys, buckets, group, [False] * 4, False, True, {}, False)
-        reducer._push_all_rebuilt_params()
-        reducer._rebuild_buckets()  # must now do nothing
-        found = [list(map(id, b.parameters())) for b in reducer._get_zeros_like_grad_buckets()]
-        if found == [[id(toys[index]) for index in bucket] for bucket in buckets]:
-            return ""
-        fault = "they came out differently"
-    except Exception as error:
-        fault = f"{type(error).__name__}: {str(error).splitlines()[0]}"
-    return f"torch {torch.__version__} does not take exact buckets ({fault})"
+        reducer._check_reducer_finalized()
+    except RuntimeError:
+        return False
+    return True

@@ -1,6 +1,7 @@
 """Fake tensors, module hooks and torch.compile."""
 
 import contextlib
+import functools
 import sys
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
@@ -42,6 +43,17 @@ def fake_tensor_mode() -> FakeTensorMode:
 def not_compiled(function: _F) -> _F:
     """Hide ``function`` and all that it calls from torch.compile."""
     return torch._disable_dynamo(function)  # type: ignore[return-value]
+
+
+def isolated(function: _F) -> _F:
+    """Keep torch.compile, autocast and autograd's modes around the caller out of ``function``."""
+
+    @functools.wraps(function)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        with torch.inference_mode(False), torch.no_grad(), torch._C._DisableAutocast():
+            return function(*args, **kwargs)
+
+    return not_compiled(call)  # type: ignore[return-value]
 
 
 @contextlib.contextmanager

@@ -14,7 +14,7 @@ from ..comm import Routes
 from ..comm.groups import Lease
 from ..compat import Buckets, DdpInternals, ReducerProgress
 from ..payloads import PAYLOADS, Dense, Model, Payload, PayloadKind, Turn
-from ..planning import Group
+from ..planning import Group, Layout
 from ..weak import weakly
 from .launch_points import launch_points
 from .step import Listener, Queue, Step, queue_of
@@ -45,10 +45,14 @@ class Engine:
         lease: Lease,
         routes: Routes,
         views: bool,
+        same_backward: bool,
         after_backward: Callable[[], None],
     ) -> None:
         self._internals, self._peers, self._after_backward = internals, lease.peers, after_backward
-        self.views: bool = views or internals.ddp.gradient_as_bucket_view
+        self.views = views or internals.views
+        self._same_backward = same_backward
+        self.stock_layout: list[tuple[str, ...]] = []
+        """The buckets of the latest step on DDP's own reducer."""
         parameters = dict(zip(internals.names, internals.parameters, strict=True))
         self.model = Model(parameters, lease, routes, weakly(self._advance))
         self.kinds: dict[str, PayloadKind] = {n: kind(self.model) for n, kind in PAYLOADS.items()}
@@ -59,13 +63,16 @@ class Engine:
         """Empty on DDP's own reducer."""
         self._pending: Sequence[Group] | None = None
         self._mode = Mode.QUIET
-        self._is_hooked, self._needs_hook = False, True
+        self._is_hooked, self._needs_hook, self._is_stale = False, True, False
+        self._ddp_layout: Layout = ()
         self._launch_points: frozenset[int] | None = None
         self._progress = progress
         self._queue: Queue = ()
         self._checked: dict[int, int] = {}
         """The address of each bucket that has been read back."""
         self._step: Step | None = None
+        self._untaken = 0
+        """The number of parameters whose buckets the step has yet to take."""
         self._hook()
 
     @property
@@ -75,7 +82,11 @@ class Engine:
     @property
     def launches_like_ddp(self) -> bool:
         """Whether sending must keep to DDP's ``launch_points``."""
-        return self._internals.ranks_may_differ and not self.model.routes.flat.is_apart
+        return not (self._same_backward or self.model.routes.flat.is_apart)
+
+    def keep_to(self, ddp_layout: Layout) -> None:
+        """Learn where DDP would launch. Till then, only the last bucket is known to be safe."""
+        self._ddp_layout, self._is_stale = ddp_layout, bool(self._groups)
 
     def use(self, groups: Sequence[Group] | None, mode: Mode) -> None:
         """Run the coming steps on these groups, or with None on the present ones.
@@ -92,9 +103,10 @@ class Engine:
     def install_pending(self, keep_hook: bool = False) -> None:
         """Get the reducer ready for a step. Only a new reducer can be rid of the hook."""
         groups, self._pending = self._pending or self._groups, None
-        moved = False
-        if groups is not self._groups and groups != self._groups:
-            moved = [g.params for g in groups] != [g.params for g in self._groups]
+        # A reducer sends on the process group that it was built with.
+        moved = bool(groups) and self._internals.group is not self.model.routes.flat.group
+        if moved or self._is_stale or (groups is not self._groups and groups != self._groups):
+            moved |= [g.params for g in groups] != [g.params for g in self._groups]
             self._groups = groups
             self._make_payloads()
         wanted = self._wants_hook
@@ -117,12 +129,14 @@ class Engine:
             kind.after_forward(output)
 
     def end_step(self) -> None:
+        if self._step and self._step.taken and not self._step.has_ended:  # this rank has joined
+            self._step.end()
         self._step = None
         self._progress.poll()
 
     def forget_failed_step(self) -> bool:
         """Drop what a backward that raised has left behind, and say whether there was any."""
-        has_buckets = self._step and self._step.has_buckets
+        has_buckets = self._step and self._step.taken
         if not (has_buckets or (self._groups and self._internals.has_rebuilt)):
             return False
         if compat.in_backward():
@@ -139,9 +153,7 @@ class Engine:
     def _wants_hook(self) -> bool:
         if self._needs_hook or self._mode in (Mode.QUIET, Mode.WATCHED):
             return True
-        # One rank may listen alone, and under this join the hook would ask the others.
-        listens = self._mode is Mode.SETTLED and self.listener is not None
-        return listens and not self._internals.divides_by_active_ranks
+        return self._mode is Mode.SETTLED and self.listener is not None
 
     def _hook(self) -> None:
         if not self._is_hooked:
@@ -164,10 +176,11 @@ class Engine:
     def _make_payloads(self) -> None:
         for kind in self.kinds.values():
             kind.reset()
+        self._is_stale = False
         self._step, self._queue = None, queue_of(list(map(self._payload_for, self._groups)))
-        is_held = False
+        self._launch_points, is_held = None, False
         if self.launches_like_ddp:
-            self._launch_points = launch_points(self._groups, self._internals.ddp_layout(()))
+            self._launch_points = launch_points(self._groups, self._ddp_layout or [self._index])
             is_held = len(self._launch_points) < len(self._groups)
         is_plain = self.kinds.keys() == PAYLOADS.keys() and not self.model.routes.narrows
         self._needs_hook = is_held or not is_plain or any(g.choices for g in self._groups)
@@ -188,42 +201,43 @@ class Engine:
         self._current_step().advance()
 
     def _on_bucket(self, bucket: dist.GradBucket) -> Future[Tensor]:
-        step, index = self._current_step(), bucket.index()
+        step = self._current_step()
         if self._groups:
-            self._check(bucket)
+            group = self._groups[step.taken]
+            self._check(bucket, step.taken)
             for kind in self.kinds.values():
-                kind.before_send(self._groups[index].params)
+                kind.before_send(group.params)
         else:
-            step.queue.append((Turn(index), index, self._payload_for(Group(self._params(bucket)))))
-        result = step.take(bucket.buffer(), bucket.is_last())
-        if bucket.is_last():
-            self._finish(step)
+            group = Group(self._params(bucket))
+            self.stock_layout[step.taken :] = [group.params]
+            step.queue.append((Turn(step.taken), step.taken, self._payload_for(group)))
+        self._untaken = (self._untaken if step.taken else len(self._index)) - len(group.params)
+        result = step.take(bucket.buffer(), is_last=not self._untaken)
+        if not self._untaken:
+            self._after_last_bucket(step)
         return result
 
-    def _finish(self, step: Step) -> None:
-        after_backward = self._after_backward
-        # A rank that has joined has no backward. A static reducer's first step waits at once.
-        if not compat.in_backward() or (self._internals.static_graph and not self._groups):
-            step.collect()
-
-        def finish() -> None:
-            step.collect()
-            compat.at_end_of_backward(after_backward)  # so that it follows DDP's own callback
-
-        if compat.in_backward():
-            compat.at_end_of_backward(finish)
+    def _after_last_bucket(self, step: Step) -> None:
+        if not compat.in_backward():
+            # This rank has joined, and has no use for the sums. It goes on when it has matched
+            # all that DDP sends after the last bucket, as the others do.
+            step.hand_back()
+            return
+        if self._internals.handle.waits_at_once:
+            step.end()
+        else:
+            compat.before_reducers_wait(self._internals.number, step.end)
+        compat.after_reducers_wait(self._internals.number, self._after_backward)
 
     def _divisor(self) -> int:
-        if self._internals.divides_by_active_ranks:  # DDP knows the count, but tells no hook
-            return self._peers.count(compat.in_backward())
-        return self._peers.size
+        return self._internals.handle.active_ranks() or self._peers.size
 
     def _params(self, bucket: dist.GradBucket) -> tuple[str, ...]:
         return tuple(self._names[id(parameter)] for parameter in bucket.parameters())
 
-    def _check(self, bucket: dist.GradBucket) -> None:
+    def _check(self, bucket: dist.GradBucket, index: int) -> None:
         """Read each bucket back on its first use."""
-        index, buffer = bucket.index(), bucket.buffer()
+        buffer = bucket.buffer()
         if buffer.is_sparse or self._checked.get(index) == buffer.data_ptr():
             return
         self._checked[index] = buffer.data_ptr()

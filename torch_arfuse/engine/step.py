@@ -3,11 +3,13 @@
 1. Backward fills the bucket, and DDP hands it to the comm hook, which calls ``Step.take``.
 2. Each stage whose turn has come is run, in one order on every rank. A stage starts a transfer,
    and does not wait for it.
-3. After the last bucket, every transfer is confirmed, which resends whatever did not fit.
-4. At the end of backward, just before DDP's own callback, ``Step.collect`` waits for the groups in
-   order and hands each bucket back.
+3. At the end of backward, just before DDP's own callback, ``Step.end`` runs the stages that must
+   hear from other ranks first, and confirms every transfer, which resends whatever did not fit.
+   It then waits for the groups in order, and hands each bucket back.
 
-So no Python runs on the backend's threads, and on CUDA it is streams that wait.
+Nothing before ``Step.end`` waits for another rank, which may itself be waiting for this one in a
+collective of the user's. No Python runs on the backend's threads, and on CUDA it is streams that
+wait.
 """
 
 from collections import deque
@@ -63,22 +65,20 @@ class Step:
         self._results: list[Future[Tensor]] = []
         self._running: dict[int, Stages] = {}
         self._transfers: list[Transfer] = []
-        self._is_complete = False
-
-    @property
-    def has_buckets(self) -> bool:
-        return bool(self._results) or self._is_complete
+        self.taken = 0
+        """The number of buckets so far. Their own indices are wrong in a static first step."""
+        self.has_ended = False
 
     def take(self, bucket: Tensor, is_last: bool) -> Future[Tensor]:
         """Take DDP's next bucket, and return the future of its result."""
-        if self._launch_points is None or len(self._buckets) in self._launch_points:
-            self._released = len(self._buckets) + 1
+        if is_last or self._launch_points is None or self.taken in self._launch_points:
+            self._released = self.taken + 1
+        self.taken += 1
         self._buckets.append(bucket)
         self._results.append(Future())
-        self._is_complete = is_last
-        if is_last:
-            self._send_the_rest()
-        else:
+        if is_last and self._listener:
+            self._listener.compute_ended()
+        with self._holding_up() if is_last else nullcontext():
             self.advance()
         return self._results[-1]
 
@@ -96,25 +96,26 @@ class Step:
                 if self._listener:
                     self._listener.launched(group, turn.label, transfer)
 
-    def collect(self) -> None:
-        with self._holding_up(), compat.label("wait for groups"):
-            for group, (bucket, result) in enumerate(
-                zip(self._buckets, self._results, strict=True)
-            ):
-                next(self._running.pop(group), None)
-                result.set_result(bucket)
-        self._buckets, self._results = [], []  # new buckets may be made before backward ends
+    def end(self) -> None:
+        """Send the rest, wait for it all, and hand the buckets back."""
+        self.has_ended = True
+        with self._holding_up():
+            self.advance()
+            while self._transfers:
+                self._transfers.pop(0).confirm()
+            with compat.label("wait for groups"):
+                for group in range(self.taken):
+                    next(self._running.pop(group), None)
+            self.hand_back()
+        self._buckets = []  # new ones may be made before backward ends
         if self._listener:
             self._listener.collected()
 
-    def _send_the_rest(self) -> None:
-        if self._listener:
-            self._listener.compute_ended()
-        with self._holding_up():
-            self.advance()
-            # Here and not later: what DDP sends after the last bucket must follow on every rank.
-            while self._transfers:
-                self._transfers.pop(0).confirm()
+    def hand_back(self) -> None:
+        """Complete DDP's futures, with the buckets as they are now."""
+        for result, bucket in zip(self._results, self._buckets, strict=False):
+            result.set_result(bucket)
+        self._results = []
 
     def _holding_up(self) -> AbstractContextManager[None]:
         return self._listener.holding_up() if self._listener else nullcontext()
@@ -124,6 +125,6 @@ class Step:
         return 1 / self._divisor()
 
     def _is_due(self, turn: Turn) -> bool:
-        if self._is_complete or turn.bucket < self._released:
+        if self.has_ended or turn.bucket < self._released:
             return True
         return self._launch_points is None and turn.bucket != LAST and turn.is_ready()

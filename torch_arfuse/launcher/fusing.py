@@ -6,7 +6,6 @@ not: one rank may evaluate alone, or have no inputs under ``join()``.
 
 import contextlib
 import functools
-import inspect
 import logging
 import os
 from collections.abc import Iterator
@@ -18,8 +17,10 @@ from torch.nn.parallel import DistributedDataParallel
 
 from ..comm.peers import Peers
 from ..compat.ddp import original_of
+from ..compat.hook_order import next_hook_number
+from ..compat.interception import fusion_of, intercept_every_ddp
 from ..config import Config
-from ..ddp import FusedDDP, attach
+from ..ddp import FusedDDP
 from ..fusion import Fusion
 from ..log import announce
 from .roll_call import RollCall
@@ -65,21 +66,26 @@ class Launcher:
                 self._finish(ddp, construction)
 
     def _finish(self, ddp: DistributedDataParallel, construction: "_Construction") -> None:
-        if (roll_call := construction.roll_call) and not isinstance(ddp, FusedDDP):
-            if not (obstacle := _subclass_obstacle(ddp) or roll_call.obstacle(ddp)):
-                self._fuse(ddp, construction.tag)
+        if (roll_call := construction.roll_call) and not fusion_of(ddp):
+            # Perhaps its module's, passed on. Ours would hide it.
+            taken = "it has an attribute named fusion" if hasattr(ddp, "fusion") else ""
+            if not (obstacle := taken or roll_call.obstacle(ddp)):
+                self._fuse(ddp, construction.tag, construction.built_at)
             elif roll_call.is_first_to_tell(obstacle):
                 announce(logging.WARNING, f"running as stock DDP, because {obstacle}")
         if construction.saver:
-            construction.saver.is_stock = not (isinstance(ddp, FusedDDP) and ddp.fusion.active)
+            construction.saver.is_stock = not getattr(fusion_of(ddp), "active", False)
 
-    def _fuse(self, ddp: DistributedDataParallel, tag: str) -> None:
+    def _fuse(self, ddp: DistributedDataParallel, tag: str, built_at: int) -> None:
         settings = dict(self._options.config)
         if "plan" in settings:
             own = tagged(settings["plan"], Peers(ddp.process_group, ddp.device).broadcast(tag))
             settings["plan"] = own if os.path.exists(own) else settings["plan"]
-        fusion = attach(ddp, Config(**settings))
-        fusion.is_provisional = True
+        fusion = Fusion(ddp, Config(**settings), built_at)
+        if not fusion.active:
+            return
+        intercept_every_ddp()
+        vars(ddp)["fusion"], fusion.is_provisional = fusion, True
         if "plan" in settings and self._options.save_report:
             fusion.record()  # a saved plan times no step by itself
         if ddp.device.type == "cuda":
@@ -94,20 +100,6 @@ class Launcher:
                 saver.save(fusion)
 
 
-def _subclass_obstacle(ddp: DistributedDataParallel) -> str:
-    """Say what in a subclass of DDP rules out fusing it unasked; empty if nothing does."""
-    if hasattr(ddp, "fusion"):  # perhaps its module's, passed on; ours would hide it
-        return "it has an attribute named fusion"
-    for owner in type(ddp).__mro__:
-        if owner in DistributedDataParallel.__mro__:
-            continue
-        for method in map(inspect.unwrap, filter(inspect.isfunction, vars(owner).values())):
-            # Such a method can run a step that goes round the forward in which we follow it.
-            if inspect.isfunction(method) and "reducer" in method.__code__.co_names:
-                return f"{method.__qualname__} uses DDP's reducer itself"
-    return ""
-
-
 class _Construction:
     """What the nested constructors of one DDP share."""
 
@@ -115,7 +107,7 @@ class _Construction:
         self._at_end = at_end
         self.roll_call: RollCall | None = None
         self.saver: Saver | None = None
-        self.tag = ""
+        self.tag, self.built_at = "", next_hook_number()
 
     def call_roll(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         self.roll_call = RollCall(args, kwargs)

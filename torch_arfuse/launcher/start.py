@@ -18,17 +18,20 @@ class Options(msgspec.Struct):
     save_report: str | None
 
 
-def start(arguments: list[str], options: Options, environment: dict[str, str]) -> NoReturn:
-    """Become ``python *arguments``, so that its status and its signals are the command's own."""
-    path = [str(Path(__file__).with_name("startup")), environment.get("PYTHONPATH")]
-    added = {
-        "PYTHONPATH": os.pathsep.join(filter(None, path)),
-        "ARFUSE_RUN_OPTIONS": msgspec.json.encode(options).decode(),
-        "ARFUSE_RUN_PID": str(os.getpid()),
-        "ARFUSE_RUN_FOLDER": tempfile.mkdtemp(prefix="arfuse-run-"),
-    }
-    command = [sys.executable, *_interpreter_flags(), *arguments]
-    os.execve(sys.executable, command, environment | added)
+def start(arguments: list[str], options: Options | None, environment: dict[str, str]) -> NoReturn:
+    """Become ``python *arguments``, so that its status and its signals are the command's own.
+
+    Without ``options``, nothing is added to it.
+    """
+    if options:
+        path = [str(Path(__file__).with_name("startup")), environment.get("PYTHONPATH")]
+        environment = environment | {
+            "PYTHONPATH": os.pathsep.join(filter(None, path)),
+            "ARFUSE_RUN_OPTIONS": msgspec.json.encode(options).decode(),
+            "ARFUSE_RUN_PID": str(os.getpid()),
+            "ARFUSE_RUN_FOLDER": tempfile.mkdtemp(prefix="arfuse-run-"),
+        }
+    os.execve(sys.executable, [sys.executable, *_interpreter_flags(), *arguments], environment)
 
 
 def _interpreter_flags() -> list[str]:

@@ -3,13 +3,11 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
-from ..comm.peers import Peers
 from ..compat import DdpInternals
+from ..engine import Engine
 from ..planning import Layout, Plan
-from ..planning.stages import Offer
 from ..trace import Step
 
-_TIED_AND_SHARED = "it is tied, and other collectives run during backward"
 _STATIC = (
     "DDP keeps its own buckets, because static_graph is on and some parameter gets no gradient in "
     "a step, or several"
@@ -25,32 +23,25 @@ class Facts:
     ddp_layout: Layout = ()
     irregular_static_graph: bool = False
     """A static graph in which each gradient comes exactly once is an ordinary one."""
-    shared_backward: bool = False
-    """Whether something else, such as SyncBatchNorm, uses the model's process group in backward.
-    Our launches must then fall between its launches in the same way on every rank."""
+    keeps_ddps_cuts: bool = False
+    """Whether groups are launched only where DDP would launch a bucket."""
 
-    def after(self, step: Step, peers: Peers, internals: DdpInternals) -> "Facts":
-        """Add what a step showed, in which we sent nothing until the end. A collective."""
-        irregular = step.repeats or len(step.ready) < len(internals.names)
+    def after(self, step: Step, engine: Engine, internals: DdpInternals) -> "Facts":
+        """Add what the first step showed, and tell the engine. A collective."""
+        peers, irregular = (
+            engine.model.lease.peers,
+            step.repeats or len(step.ready) < len(internals.names),
+        )
+        is_final = internals.has_rebuilt and not engine.has_own_buckets
+        own = engine.stock_layout if is_final else internals.ddp_layout(step.ready)
+        layout = tuple(map(tuple, peers.broadcast(self.ddp_layout or own)))
+        engine.keep_to(layout)
         return replace(
             self,
-            ddp_layout=tuple(map(tuple, peers.broadcast(internals.ddp_layout(step.ready)))),
+            ddp_layout=layout,
             irregular_static_graph=internals.static_graph and bool(peers.count(irregular)),
-            shared_backward=bool(peers.count(step.collectives > 0)),
+            keeps_ddps_cuts=engine.launches_like_ddp,
         )
-
-
-def needs_a_step(plan: Plan, internals: DdpInternals) -> bool:
-    """Say whether ``admit`` could change the plan once a step has been seen."""
-    tied = any(group.dense_part_before is not None for group in plan.groups)
-    return internals.static_graph or tied
-
-
-def admit_offer(offer: Offer, facts: Facts) -> Offer:
-    """Keep the planner, and so the trial, from what ``admit`` would rule out."""
-    if facts.shared_backward and offer.sends_ahead:
-        return replace(offer, required=False, objection=_TIED_AND_SHARED)
-    return offer
 
 
 def admit(plan: Plan, facts: Facts) -> Plan:
@@ -59,13 +50,4 @@ def admit(plan: Plan, facts: Facts) -> Plan:
         return Plan((), {}, "ddp", notes=(_STATIC,))
     for route, because in facts.closed_routes.items():
         plan = plan.without(route, because)
-    tied = [g for g in plan.groups if g.dense_part_before is not None]
-    # A stage that goes ahead is launched whenever this rank has it.
-    if facts.shared_backward and tied:
-        plan = replace(
-            plan,
-            groups=tuple(g.without(g.route) if g in tied else g for g in plan.groups),
-            predicted_step_s=None,
-            notes=(*plan.notes, *(f"{g.params[0]} goes dense: {_TIED_AND_SHARED}" for g in tied)),
-        )
-    return plan
+    return plan.cut_like(facts.ddp_layout) if facts.keeps_ddps_cuts and plan.groups else plan

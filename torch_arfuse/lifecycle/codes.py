@@ -10,6 +10,7 @@ from torch import Tensor
 
 from ..comm import Peers, Routes
 from ..comm.routes import BREAK_EVEN
+from ..compat import isolated
 from ..config import Config
 from ..encodings import ENCODINGS, Cast, Encoding
 from ..planning import CostModel, Gradient, Optimal
@@ -50,6 +51,7 @@ class Codes:
         dense = {g.name: parameters[g.name] for g in self._gradients if self.names}
         taken: dict[str, Tensor] = {}
 
+        @isolated
         def take(name: str, parameter: Tensor) -> None:
             if (gradient := parameter.grad) is not None and not gradient.is_sparse:
                 taken[name] = sample_of(gradient.as_subclass(Tensor))

@@ -15,18 +15,18 @@ from .. import kernels
 from ..comm import Peers, Routes
 from ..comm.discovery import discover
 from ..comm.groups import Lease
-from ..compat import DdpInternals, ReducerProgress, label
+from ..compat import DdpInternals, ReducerProgress, isolated, label
 from ..config import Config
 from ..encodings import ENCODINGS
 from ..engine import Engine, Mode
 from ..log import announce
 from ..payloads import PAYLOADS
-from ..planning import RAW, CostModel, Plan
+from ..planning import RAW, CostModel, Group, Plan
 from ..planning.choice import Problem
 from ..planning.plan import ruled_out
 from ..trace import describe
 from ..weak import weakly
-from .admission import Facts, admit, needs_a_step
+from .admission import Facts, admit
 from .handshake import agree
 from .observer import Observer
 from .obstacles import comm_hook_obstacle
@@ -71,7 +71,8 @@ class LifeCycle:
     is_provisional = False
     """Whether ``arfuse run`` has made it, so that the script's own ``attach`` replaces it."""
 
-    def __init__(self, ddp: DistributedDataParallel, config: Config) -> None:
+    @isolated
+    def __init__(self, ddp: DistributedDataParallel, config: Config, built_at: int | None) -> None:
         self.config = config
         self.plan: Plan | None = None
         """None until settled. The same on every rank."""
@@ -84,10 +85,12 @@ class LifeCycle:
         self._unused_codes: dict[str, str] = {}
         # What has run since the last synchronised backward: a forward outside no_sync, one inside.
         self._awaiting_backward = self._accumulating = False
+        self._has_seen_output = False
+        """Whether the module has returned through DDP since a backward was last prepared."""
         self._is_captured = False
         """Whether a CUDA graph refers to the present buckets."""
         self._device = ddp.device
-        self.internals = internals = DdpInternals(ddp)
+        self.internals = internals = DdpInternals(ddp, built_at)
         self._progress = ReducerProgress(internals)
         self.extension: Extension | None = None
         self.peers = peers = Peers(ddp.process_group, ddp.device)
@@ -108,9 +111,9 @@ class LifeCycle:
         self._routes = Routes(
             self.topology, self.lease, config.wire_dtype_object, agreed.closed_encodings
         )
-        # Gloo's groups are independent, so there no order of ours can upset the user's collectives.
-        if internals.ranks_may_differ and ddp.device_type == "cpu":
-            self._routes.talk_directly(for_all_sums=True)
+        self._same_backward = config.same_backward or internals.has_same_graph or peers.size == 1
+        self._routes.keep_apart(not self._same_backward)
+        internals.take_over(self)
         probed = None
         if saved_plan := agreed.saved_plan and as_configured(
             agreed.saved_plan, config, self._gradients
@@ -120,10 +123,15 @@ class LifeCycle:
         else:
             with internals.lending_bucket_memory():
                 probed = self._price_routes(agreed.deterministic)
-        # Only now, so that a failure above leaves DDP untouched.
-        after_backward = weakly(self.after_backward)
+        # Only now, so that a failure above leaves DDP with no hook.
         self.engine = Engine(
-            internals, self._progress, self.lease, self._routes, config.bucket_views, after_backward
+            internals,
+            self._progress,
+            self.lease,
+            self._routes,
+            config.bucket_views,
+            self._same_backward,
+            weakly(self.after_backward),
         )
         self._observer = Observer(internals, peers, self.engine, self._windows)
         if saved_plan:
@@ -146,6 +154,7 @@ class LifeCycle:
         """Whether the compiled extension or torch operations scale this model's gradients."""
         return kernels.backend(self._device)
 
+    @isolated
     def replan(self) -> None:
         """Plan again, as after a change of batch size. Call it on every rank at the same step."""
         if not self.active:
@@ -155,12 +164,14 @@ class LifeCycle:
         if self.extension:
             self.extension.replan()
         deterministic = self.peers.count(torch.are_deterministic_algorithms_enabled())
+        self._routes.keep_apart(not self._same_backward)
         probed = self._price_routes(bool(deterministic))
         self.plan = self._problem = self.trial = None
         self._is_captured = False
         self._windows.forget()
         self._warm_up(probed)
 
+    @isolated
     def close(self) -> None:
         """Make the model stock DDP again. Call it on every rank at the same step, or not at all."""
         if not self.active:
@@ -179,6 +190,7 @@ class LifeCycle:
             self.internals.resume_step(self._accumulating, self._awaiting_backward)
             self._progress.poll()
 
+    @isolated
     def before_sharding(self) -> None:
         """Get the routes ready for reduce-scatters, and drop any that cannot be. A collective."""
         self._routes.talk_directly()
@@ -199,8 +211,9 @@ class LifeCycle:
             )
 
     def before_static_graph(self) -> None:
-        if self.engine.has_own_buckets and not self.internals.iterations:  # else DDP will raise
+        if self.active and self.engine.has_own_buckets and not self.internals.handle.forwards:
             self._stand_aside("static_graph was turned on late; pass it to the constructor")
+        self.internals.static_graph = True
 
     def before_new_group(self) -> None:
         """Go back to stock DDP. The step in progress, if any, is abandoned."""
@@ -208,27 +221,26 @@ class LifeCycle:
         self._stand_aside("its process group was replaced; arfuse.attach fuses it again")
 
     def before_comm_hook(self, name: str) -> None:
-        self._stand_aside(comm_hook_obstacle(name))
+        if self.active:
+            self._stand_aside(comm_hook_obstacle(name))
 
-    def before_joined_step(self) -> None:
-        self._catch_up()
-        self._install()
+    def before_step(self) -> None:
+        """Get the reducer ready for a forward with gradients, or for a step of a joined rank."""
+        if self.active:
+            self._catch_up()
+            self._install()
+            self.groups.follow_timeout()
 
     def before_forward(self) -> None:
         if self._capturing:
             self._before_capture()
         if self.extension:
             self.extension.before_forward()
-        if not torch.is_grad_enabled():
-            return
-        if obstacle := self.internals.late_obstacle():
+        if torch.is_grad_enabled() and (obstacle := self.internals.late_obstacle()):
             self._stand_aside(obstacle)
-        else:
-            self._catch_up()
-            self._install()
 
     def before_module(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        self.internals.iterations += torch.is_grad_enabled() and self._synchronising
+        self._has_seen_output = False
         # DDP has just checked that its reducer is ready for a new step, and raised if not.
         if torch.is_grad_enabled() and self.engine.forget_failed_step():
             self._awaiting_backward = self._accumulating = False
@@ -242,26 +254,33 @@ class LifeCycle:
             self.extension.after_forward(self._synchronising)
         if not torch.is_grad_enabled():
             return
-        repeats = self._accumulating and not self._synchronising
-        self._awaiting_backward |= self._synchronising
+        if not self._accumulating or self._synchronising:
+            self._trace(output)
         self._accumulating |= not self._synchronising
-        if self._warmup and self._warmup.tracer and not repeats:
-            with label("trace"):
-                self._warmup.tracer.after_forward(output)
-        if recorder := self._observer.recorder:
-            recorder.mark_forward_end(output)
-        if self._awaiting_backward:
-            self.engine.after_forward(output)
+        self._has_seen_output = True
+        self._look_at(output, will_reduce=self._awaiting_backward or self._synchronising)
+
+    def before_backward(self, outputs: list[torch.Tensor]) -> None:
+        """Get ready for a backward that will be reduced. DDP asks for it, or the user's code."""
+        if not self.active:
+            return
+        self._catch_up()
+        if not self._has_seen_output:
+            self.engine.forget_failed_step()
+        self._install()
+        if not self._has_seen_output:
+            self._trace(outputs)
+            self._look_at(outputs, will_reduce=True)
+        self._awaiting_backward, self._has_seen_output = True, False
 
     def expect_backward(self, outputs: list[torch.Tensor]) -> None:
         """DDP reduces one backward after its forwards. Have it reduce a further one."""
         self._catch_up()
         if not self._awaiting_backward:
-            if self.active:
-                self._install()
-            self._awaiting_backward = True
-            self.internals.expect_backward(outputs)
+            self.internals.ddp.reducer.prepare_for_backward(outputs)
+        self._awaiting_backward = True
 
+    @isolated
     def after_backward(self) -> None:
         self.engine.end_step()
         self._awaiting_backward = self._accumulating = False
@@ -277,6 +296,17 @@ class LifeCycle:
             recorder.begin_step()  # only now, so that our own work is in no step's time
         if self.extension:
             self.extension.after_backward()
+
+    def _trace(self, output: object) -> None:
+        if self._warmup and self._warmup.tracer:
+            with label("trace"):
+                self._warmup.tracer.after_forward(output)
+
+    def _look_at(self, output: object, will_reduce: bool) -> None:
+        if recorder := self._observer.recorder:
+            recorder.mark_forward_end()
+        if will_reduce:
+            self.engine.after_forward(output)
 
     def _catch_up(self) -> None:
         """Take note of a step that the reducer has run alone."""
@@ -333,18 +363,18 @@ class LifeCycle:
 
     def _warm_up(self, probed: CostModel | None) -> None:
         self._warmup = Warmup(
-            self.internals, self.engine, self._observer, self.config, self._gradients
+            self.internals, self.engine, self._observer, self.config, self._gradients, self._facts
         )
         self._run(self._warmup.run(probed, self._forced_encoding))
 
     def _saved(self, plan: Plan, has_run: bool) -> Steps[Plan]:
         internals = self.internals
-        if has_run or needs_a_step(plan, internals):
+        if has_run or internals.static_graph or self.engine.launches_like_ddp:
             if not (has_run or internals.static_graph):  # else DDP's own reducer runs that step
                 self.plan, self._state = self._admitted(plan), State.CHECKING
                 self._use(self.plan, Mode.QUIET)
             step = yield from first_step(self.peers, self._observer.start())
-            self._facts = self._facts.after(step, self.peers, internals)
+            self._facts = self._facts.after(step, self.engine, internals)
         return plan
 
     def _use(self, plan: Plan, mode: Mode = Mode.SETTLED) -> None:
@@ -371,6 +401,8 @@ class LifeCycle:
             if not is_saved:  # the planner did without these, so admission had nothing to note
                 closed = starmap(ruled_out, self._routes.closed_because.items())
                 self.plan = plan = replace(plan, notes=tuple(dict.fromkeys([*plan.notes, *closed])))
+            if plan.groups == tuple(map(Group, self._facts.ddp_layout)):
+                self._routes.keep_apart(False)
             if plan.groups:
                 self._use(plan)
             self._routes.keep(

@@ -10,7 +10,6 @@ from ..compat import DdpInternals
 from ..engine import Engine
 from ..planning.schedule import Schedule
 from ..trace import Clock, Recorder, Step
-from ..weak import weakly
 from .recording import TransferWatch, Windows
 
 
@@ -34,7 +33,6 @@ class Observer:
         self.recorder = recorder = Recorder(
             dict(zip(self._internals.names, self._internals.parameters, strict=True)),
             Clock(self._peers.device),
-            weakly(self._peers.collectives_launched),
         )
         # The parameters may outlive their wrapper.
         self._unwatch = weakref.finalize(self._internals.ddp, recorder.watch_gradients, False)

@@ -27,7 +27,7 @@ from ..planning.unmeasured import assumed_cost
 from ..probing.codes import unpriced
 from ..trace import Recorder, Step, Tracer
 from . import timings, trial
-from .admission import Facts, admit_offer
+from .admission import Facts
 from .codes import TRIED_FROM, Codes
 from .decider import Decider
 from .observer import Observer
@@ -50,7 +50,7 @@ Steps = Generator[Order, Step, _T]
 
 
 def first_step(peers: Peers, recorder: Recorder) -> Steps[Step]:
-    """Watch one whole step. It is quiet, so any collective in its backward is another's."""
+    """Watch one whole step. It is quiet, because DDP's launch points are not known yet."""
     recorder.watch_gradients(True)
     step = yield Order(mode=Mode.QUIET)
     if not peers.count(step.forward_end is not None):  # we came in the middle of it
@@ -66,6 +66,7 @@ class Warmup:
         observer: Observer,
         config: Config,
         gradients: Sequence[Gradient],
+        facts: Facts,
     ) -> None:
         self._internals, self._engine, self._observer = internals, engine, observer
         self._config, self._gradients = config, gradients
@@ -73,7 +74,7 @@ class Warmup:
         self._recorder = observer.start()
         device_type = self._peers.device.type
         self.tracer: Tracer | None = Tracer(internals.ddp.module, gradients, device_type)
-        self.facts = Facts()
+        self.facts = facts
         self.codes = Codes(self._peers, self._routes, config, gradients)
         self.problem: Problem | None = None
         self.trial: trial.Trial | None = None
@@ -82,7 +83,7 @@ class Warmup:
         """Return the plan. Every group takes ``encoding`` that can, unless that is the raw one."""
         peers, names = self._peers, self._internals.names
         first = yield from first_step(peers, self._recorder)
-        self.facts = facts = self.facts.after(first, peers, self._internals)
+        self.facts = facts = self.facts.after(first, self._engine, self._internals)
         self._decider = decider = Decider(peers, self._gradients, facts.ddp_layout)
         if facts.irregular_static_graph:
             return decider.ddp_plan("")
@@ -181,8 +182,7 @@ class Warmup:
 
     def _offers(self, graph: BackwardGraph, ready_s: Mapping[str, float] | None) -> list[Offer]:
         offers = [o for kind in self._engine.kinds.values() for o in kind.offers(graph, ready_s)]
-        forced = (replace(o, required=True) if self._is_forced(o) else o for o in offers)
-        return [admit_offer(offer, self.facts) for offer in forced]
+        return [replace(o, required=True) if self._is_forced(o) else o for o in offers]
 
     def _is_forced(self, offer: Offer) -> bool:
         return offer.payload == self._config.route and bool(offer.stages)
@@ -253,7 +253,7 @@ class Warmup:
     ) -> Problem:
         planner = self._config.planner_object
         problem = Problem(planner, graph, cost, self.facts.ddp_layout, measured, offers)
-        return replace(problem, keeps_ddps_cuts=self._engine.launches_like_ddp)
+        return replace(problem, keeps_ddps_cuts=self.facts.keeps_ddps_cuts)
 
     def _solve(self, problem: Problem) -> Plan:
         """Return a plan whose ranks are connected. Each keeps the problem, for its report."""

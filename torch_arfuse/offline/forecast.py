@@ -71,6 +71,7 @@ def forecast(model: Model, setting: Setting, show: Show = hide) -> Forecast:
     price = priced(packing, traffic, cost, graph.gradients, machine.on_gpu)
     cost = replace(cost, encodings={"packed": price})
     problem = Problem(Optimal(), graph, cost, ddp_layout(graph), True, offers)
+    problem = replace(problem, keeps_ddps_cuts=machine.on_gpu and not setting.same_backward)
     problems = {name: replace(problem, planner=planner) for name, planner in PLANNERS.items()}
     choices = {name: each.choose() for name, each in problems.items()}
     show("comparing with DDP", 0.8)

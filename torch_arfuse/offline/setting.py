@@ -27,6 +27,7 @@ class Setting:
     """Measured on one device with no DDP. The estimates are scaled to it."""
     autocast: bool = False
     tf32: bool = False
+    same_backward: bool = False
 
     def __post_init__(self) -> None:
         for clash, message in (

@@ -13,7 +13,7 @@ from ..planning import BackwardGraph, Group
 from ..planning.stages import Offer
 
 LAST = sys.maxsize
-"""In place of a bucket's number: when the last bucket has been sent."""
+"""In place of a bucket's number: at the end of backward. Only such a stage may wait."""
 
 Stages = Iterator[Transfer | None]
 

@@ -34,7 +34,7 @@ class Problem:
     works: Sequence[float] = (1.0,)
     """If inputs vary in size: the compute of each measured step, relative to the graph's."""
     keeps_ddps_cuts: bool = False
-    """Whether groups are launched only when DDP's would be, so that new cuts gain nothing."""
+    """Whether groups are launched only when DDP's would be, so that finer cuts gain little."""
 
     @cached_property
     def ddp(self) -> Plan:
@@ -85,6 +85,11 @@ class Problem:
             notes=(*self.notes, *notes, *left),
         )
 
+    def as_sent(self, cost: CostModel, offers: Sequence[Offer]) -> BackwardGraph:
+        """Return the graph with these offers' stages, each ready when it may be launched."""
+        graph = staged(self.graph, cost, offers)
+        return graph.held_to(self.ddp_layout) if self.keeps_ddps_cuts else graph
+
     def taken(self, plan: Plan) -> list[Offer]:
         named = {(group.params[0], group.payload) for group in plan.groups}
         return [o for o in self.offers if (o.gradient, o.payload) in named or not o.alone]
@@ -94,7 +99,7 @@ class Problem:
 
     def timeline(self, plan: Plan, work: float = 1.0) -> Timeline:
         """Predict a step. It has one transfer for each of ``plan.sends``."""
-        graph = staged(self.graph, self.cost, self.taken(plan)).scaled(work)
+        graph = self.as_sent(self.cost, self.taken(plan)).scaled(work)
         ahead = {gradient.part_of: (gradient.name,) for gradient in graph.gradients}
         groups = [(plan.groups[index], is_ahead) for index, is_ahead in plan.sends]
         layout = tuple(ahead[g.params[0]] if is_ahead else g.params for g, is_ahead in groups)
@@ -110,7 +115,8 @@ class Problem:
         return sum(self.graph.outside_s + self.graph.backward_s * work for work in self.works)
 
     def _plan(self, layout: Layout, graph: BackwardGraph, cost: CostModel) -> Plan:
-        return Plan.priced(layout, self.planner.name, graph, cost)
+        plan = Plan.priced(layout, self.planner.name, graph, cost)
+        return plan.cut_like(self.ddp_layout) if self.keeps_ddps_cuts else plan
 
     def _total_s(self, plan: Plan) -> float:
         return sum(self.step_s(plan, work) * count for work, count in Counter(self.works).items())
@@ -129,32 +135,23 @@ class Problem:
             layout = fitted_to_stages(planner.layout(self.ddp_graph, cost), graph)
             return self._plan(layout, graph, cost)
         graph, layout = min(
-            ((graph, self._layout(graph, cost)) for graph in self._graphs(cost)),
+            ((graph, planner.layout(graph, cost)) for graph in self._graphs(cost)),
             key=lambda pair: simulate(pair[0], cost, pair[1]).step_s,
         )
         like_ddp = fitted_to_stages(self.ddp_layout, graph)
         if not self.measured:
-            if not self.keeps_ddps_cuts:
-                layout = safest_layout(planner, graph, cost, like_ddp)
-            return self._plan(layout, graph, cost)
+            return self._plan(safest_layout(planner, graph, cost, like_ddp), graph, cost)
         safe = self._plan(like_ddp, graph, cost)
         forces = any(o.alone for o in self._required) or cost.forced not in (None, FLAT)
         if not forces and self.cost.encoding == RAW:
             safe = self.ddp
-        layouts = [like_ddp]
-        if not self.keeps_ddps_cuts:
-            # DDP's layout need not be a cutting of the ready order, so the search may not cover it.
-            best = min(like_ddp, layout, key=lambda layout: simulate(graph, cost, layout).step_s)
-            layouts = [with_slack(graph, cost, best, self.step_s(safe))]
-            extremes = sorted({min(self.works), max(self.works)} - {1.0})
-            layouts += [planner.good_layout(graph.scaled(work), cost) for work in extremes]
+        # DDP's layout need not be a cutting of the ready order, so the search may not cover it.
+        best = min(like_ddp, layout, key=lambda layout: simulate(graph, cost, layout).step_s)
+        layouts = [with_slack(graph, cost, best, self.step_s(safe))]
+        extremes = sorted({min(self.works), max(self.works)} - {1.0})
+        layouts += [planner.good_layout(graph.scaled(work), cost) for work in extremes]
         plan = min((self._plan(layout, graph, cost) for layout in layouts), key=self._total_s)
         return plan if self._total_s(plan) < self._total_s(safe) * (1 - _WORTH_A_PLAN) else safe
-
-    def _layout(self, graph: BackwardGraph, cost: CostModel) -> Layout:
-        if self.keeps_ddps_cuts:
-            return fitted_to_stages(self.ddp_layout, graph)
-        return self.planner.layout(graph, cost)
 
     def _graphs(self, cost: CostModel) -> Iterator[BackwardGraph]:
         """Yield graphs that take ever more of the offers, those that save the most bytes first."""
@@ -165,7 +162,7 @@ class Problem:
         )
         for count in range(len(ranked) + 1):
             if count <= _TRIED_ONE_BY_ONE or count.bit_count() == 1 or count == len(ranked):
-                yield staged(self.graph, cost, [*self._required, *ranked[:count]])
+                yield self.as_sent(cost, [*self._required, *ranked[:count]])
 
     def _recoded(self, plan: Plan) -> Plan:
         """Send a group in DDP's own encoding, and then on its path, wherever that is no slower."""

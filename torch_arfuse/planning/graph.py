@@ -1,8 +1,10 @@
 """The backward-order graph: when each gradient exists, and how large it is."""
 
+from bisect import bisect_left
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from itertools import accumulate
 from typing import Any
 
 Layout = tuple[tuple[str, ...], ...]
@@ -72,6 +74,23 @@ class BackwardGraph:
         timed = (replace(gradient, ready_s=ready_s[gradient.name]) for gradient in self.gradients)
         gradients = tuple(sorted(timed, key=lambda gradient: gradient.ready_s))
         return replace(self, gradients=gradients, backward_s=backward_s, outside_s=outside_s)
+
+    def held_to(self, layout: Layout) -> "BackwardGraph":
+        """This graph if a transfer can start only when a bucket of ``layout`` is complete."""
+        bucket_of = {name: bucket for bucket, names in enumerate(layout) for name in names}
+        # A gradient that goes alone has the time of its last stage, and holds no bucket up.
+        whole = {g.name: g.ready_s for g in self.gradients if not g.alone}
+        latest_s = (max(whole.get(name, 0.0) for name in names) for names in layout)
+        points_s = list(accumulate(latest_s, max))
+
+        def held(gradient: Gradient) -> tuple[float, int]:
+            if gradient.alone:
+                bucket = min(bisect_left(points_s, gradient.ready_s), len(layout) - 1)
+                return max(gradient.ready_s, points_s[bucket]), bucket - bool(gradient.part_of)
+            return points_s[bucket_of[gradient.name]], bucket_of[gradient.name]
+
+        gradients = (replace(g, ready_s=held(g)[0]) for g in sorted(self.gradients, key=held))
+        return replace(self, gradients=tuple(gradients))
 
     def scaled(self, work: float) -> "BackwardGraph":
         """This graph for inputs that take ``work`` times as long."""

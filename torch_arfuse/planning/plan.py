@@ -177,7 +177,8 @@ class Plan:
     @property
     def sends(self) -> list[tuple[int, bool]]:
         """The transfers in order: each one's group, and whether it is a stage sent ahead of it."""
-        own = [(index, 1, index) for index in range(len(self.groups))]
+        end = len(self.groups)  # a payload's own stage starts at the end of backward
+        own = [(end if g.payload else index, 1, index) for index, g in enumerate(self.groups)]
         before = [(group.dense_part_before, index) for index, group in enumerate(self.groups)]
         ahead = [(place, 0, index) for place, index in before if place is not None]
         return [(index, not is_own) for _, is_own, index in sorted((*own, *ahead))]
@@ -195,6 +196,31 @@ class Plan:
             predicted_step_s=None,
             notes=(*self.notes, ruled_out(name, because)),
         )
+
+    def cut_like(self, layout: Layout) -> "Plan":
+        """Return the plan in the order of ``layout``, with no group across part of a bucket.
+
+        A group is then inside one of its buckets, or is several of them whole.
+        """
+        bucket_of = {name: bucket for bucket, names in enumerate(layout) for name in names}
+        parts: list[tuple[int, int, tuple[str, ...]]] = []
+        for index, group in enumerate(self.groups):
+            inside: dict[int, list[str]] = {}
+            for name in group.params:
+                inside.setdefault(bucket_of[name], []).append(name)
+            if len(group.params) == sum(map(len, layout[min(inside) : max(inside) + 1])):
+                parts.append((max(inside), index, group.params))
+            else:
+                parts += [(bucket, index, tuple(names)) for bucket, names in inside.items()]
+        parts.sort()
+        groups = []
+        for _, index, params in parts:
+            if (before := self.groups[index].dense_part_before) is not None:
+                before = next(place for place, part in enumerate(parts) if part[1] >= before)
+            groups.append(replace(self.groups[index], params=params, dense_part_before=before))
+        if tuple(groups) == self.groups:
+            return self
+        return replace(self, groups=tuple(groups), predicted_step_s=None)
 
     def named_as(self, names: Sequence[str]) -> "Plan":
         """Return the plan with these names wherever its own differ only by ``torch.compile``."""

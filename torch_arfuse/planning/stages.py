@@ -43,10 +43,6 @@ class Offer:
     step_s: float = 0.0
     """What a step loses if any gradient is sent so, as to a wait on the host."""
 
-    @property
-    def sends_ahead(self) -> bool:
-        return len(self.stages) > 1
-
 
 def staged(graph: BackwardGraph, cost: CostModel, offers: Iterable[Offer]) -> BackwardGraph:
     """Return the graph in which the gradient of each offer is replaced by its stages."""

@@ -23,6 +23,12 @@ def advise(problem: Problem, plan: Plan) -> tuple[Advice, ...]:
     reachable_s = what_if.reachable_step_s(problem, plan)
     for setting, predict_s, remark, memory in (
         ("The default planner", what_if.default_planner_s, "It needs no tuning.", ""),
+        (
+            "Config(same_backward=True)",
+            what_if.same_backward_s,
+            "It is safe if every rank's backward runs the same operators in the same order.",
+            "",
+        ),
         ("Config(wire_dtype=torch.bfloat16)", what_if.bf16_wire_s, "It is lossy.", ""),
         (
             "ShardedOptimizer",

@@ -7,7 +7,7 @@ from ..payloads.share import share_offer
 from ..planning import FLAT, RAW, CostModel, Optimal, Plan, simulate
 from ..planning.choice import Problem
 from ..planning.gather import gather_plan
-from ..planning.stages import Offer, staged
+from ..planning.stages import Offer
 
 
 def reachable_step_s(problem: Problem, plan: Plan) -> float:
@@ -19,6 +19,12 @@ def default_planner_s(problem: Problem, plan: Plan, reachable_s: float) -> float
     if isinstance(problem.planner, Optimal):
         return None
     return problem.step_s(plan) - reachable_s
+
+
+def same_backward_s(problem: Problem, plan: Plan, reachable_s: float) -> float | None:
+    if not problem.keeps_ddps_cuts:
+        return None
+    return reachable_s - _best_s(replace(problem, keeps_ddps_cuts=False), problem.cost, plan)
 
 
 def bf16_wire_s(problem: Problem, plan: Plan, reachable_s: float) -> float | None:
@@ -49,6 +55,6 @@ def sharded_optimizer_s(problem: Problem, plan: Plan, reachable_s: float) -> flo
 
 
 def _best_s(problem: Problem, cost: CostModel, plan: Plan, more: Sequence[Offer] = ()) -> float:
-    graph = staged(problem.graph, cost, [*problem.taken(plan), *more])
+    graph = problem.as_sent(cost, [*problem.taken(plan), *more])
     costs = [replace(cost, encoded_path=path, encoding=name) for path, name in sorted(plan.ways)]
     return min(simulate(graph, c, Optimal().good_layout(graph, c)).step_s for c in costs)

@@ -1,8 +1,7 @@
 """Watching real steps: the order of the gradients, and when each one exists."""
 
 import time
-import weakref
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -10,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..compat import find_tensors
+from ..compat import find_tensors, not_compiled
 from ..planning import Gradient
 
 Mark = Any
@@ -53,20 +52,14 @@ class Step:
     stage_ready: dict[str, Mark] = field(default_factory=dict)
     """For each gradient with a stage that could be sent ahead, when that stage could start."""
     compute_end: Mark = None
-    collectives: int = 0
-    """Launched on the model's group from the start of backward to the end of compute."""
     end: Mark = None
 
 
 class Recorder:
     """Marks the step in progress, until closed."""
 
-    def __init__(
-        self, parameters: Mapping[str, Tensor], clock: Clock, count_collectives: Callable[[], int]
-    ) -> None:
+    def __init__(self, parameters: Mapping[str, Tensor], clock: Clock) -> None:
         self._clock = clock
-        self._count_collectives = count_collectives
-        self._collectives_before: int | None = None
         self._parameters = parameters
         self._handles: list[Any] = []
         self._step = Step(clock.mark())
@@ -90,11 +83,7 @@ class Recorder:
         self._step.input_shapes = tuple(t.shape for t in find_tensors(inputs) if not t.is_nested)
         self._step.forward_start = self._clock.mark()
 
-    def mark_forward_end(self, output: object) -> None:
-        self._collectives_before = None
-        for node in {tensor.grad_fn for tensor in find_tensors(output)} if self._handles else ():
-            if node:
-                node.register_prehook(partial(_mark_backward_start, weakref.ref(self)))
+    def mark_forward_end(self) -> None:
         self._step.repeats = False
         self._step.ready.clear()  # those were from backwards under no_sync
         self._step.forward_end = self._clock.mark()
@@ -105,26 +94,15 @@ class Recorder:
     def mark_compute_end(self) -> None:
         if self._step.forward_end is not None:
             self._step.compute_end = self._clock.mark()
-            if self._collectives_before is not None:
-                self._step.collectives = self._count_collectives() - self._collectives_before
-
-    def mark_backward_start(self) -> None:
-        if self._collectives_before is None:
-            self._collectives_before = self._count_collectives()
 
     def end_step(self) -> Step:
         self._step.end = self._clock.mark()
         return self._step
 
+    @not_compiled
     def _mark_ready(self, name: str, parameter: Tensor) -> None:
-        self.mark_backward_start()
         self._step.repeats |= name in self._step.ready
         self._step.ready[name] = self._clock.mark()
-
-
-def _mark_backward_start(reference: Callable[[], Recorder | None], grads: object) -> None:
-    if recorder := reference():
-        recorder.mark_backward_start()
 
 
 def describe(name: str, parameter: Tensor, sparse: bool = False) -> Gradient:

@@ -101,7 +101,7 @@ class Outcomes:
 
     def __init__(self) -> None:
         self._unread: list[tuple[Wait, Tensor, list[Outcome]]] = []
-        self._on_device = self._on_host = torch.empty(0)
+        self._on_device = self._on_host = torch.empty(0, device="cpu")
 
     def add(self, wait: Wait, rows: Tensor) -> list[Outcome]:
         """Return a list that ``read`` fills with the ``rows``, once ``wait`` has returned."""

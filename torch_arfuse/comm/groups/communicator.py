@@ -79,6 +79,10 @@ class Communicator:
 
         return wait
 
+    def set_timeout(self, timeout: timedelta) -> None:
+        self._timeout = timeout
+        compat.set_timeout(self.group, timeout)
+
     def close(self) -> None:
         self.group.shutdown()
         del self.group  # Gloo's threads end with the last reference

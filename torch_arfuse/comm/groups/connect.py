@@ -35,7 +35,7 @@ def swap_tokens(group: dist.ProcessGroup, device: torch.device) -> None:
     """Send one value between every two ranks of a NCCL group, and wait for it."""
     options: Any = dist.AllToAllOptions()
     options.asyncOp = False
-    tokens = torch.zeros(2, group.size(), device=device)
+    tokens = torch.zeros(2, group.size(), dtype=torch.float32, device=device)
     work = group.alltoall_base(tokens[0], tokens[1], [], [], options)
     if work is not None:
         work.wait()
@@ -82,7 +82,8 @@ def connect(
             if pairs:
                 swap_tokens(made[name], device)
             else:
-                made[name].allreduce([token := torch.zeros(1, device=device)], options)
+                token = torch.zeros(1, dtype=torch.float32, device=device)
+                made[name].allreduce([token], options)
                 token.item()
 
     def run_on_own(stage: Callable[[str], None]) -> None:

@@ -1,8 +1,11 @@
-"""One model's use of the groups that all models on a parent group share.
+"""One model's use of its process groups.
 
-A group ends when its last user gives it back, which all ranks do at one point of the program. A
-model that is merely dropped gives nothing back, because each rank's collector would pick its own
-moment; the next model reuses its groups, and they end with the parent.
+On CUDA, the models on one parent group share theirs, because a communicator is large. A group then
+ends when its last user gives it back, which all ranks do at one point of the program. A model that
+is merely dropped gives nothing back, because each rank's collector would pick its own moment; the
+next model reuses its groups, and they end with the parent.
+
+On the CPU each model has groups of its own, so that its messages need no order among another's.
 """
 
 import weakref
@@ -32,7 +35,7 @@ _shared = weakref.WeakKeyDictionary()
 class Lease:
     def __init__(self, peers: Peers) -> None:
         self.peers = peers
-        by_device = _shared.setdefault(peers.group, {})
+        by_device = {} if peers.device.type == "cpu" else _shared.setdefault(peers.group, {})
         if peers.device not in by_device:
             by_device[peers.device] = (
                 GroupManager(peers.group, peers.device),

@@ -91,6 +91,13 @@ class GroupManager:
                 swap_tokens(self[name].group, self._device)
         self._paired.update(new)
 
+    def follow_timeout(self) -> None:
+        """Give every group the parent's time-out, if the user has changed that. Local."""
+        if (timeout := compat.timeout_of(self._live_parent(), self._device)) != self._timeout:
+            self._timeout = timeout
+            for made in self._made.values():
+                made.set_timeout(timeout)
+
     def destroy(self, names: Iterable[str] | None = None) -> None:
         """These groups or all, the newest first."""
         doomed = set(self._specs if names is None else names)

@@ -17,16 +17,17 @@ class Flat(Path):
     scatters = True
 
     def __init__(self, topology: Topology, lease: Lease) -> None:
-        self._lease, self._rank, self.group = lease, lease.peers.rank, lease.peers.group
+        self._lease, self._rank = lease, lease.peers.rank
+        self.wants_apart = False
+
+    @property
+    def group(self) -> dist.ProcessGroup:
+        everyone = self._lease.everyone if self.wants_apart else None
+        return everyone.group if everyone else self._lease.peers.group
 
     @property
     def is_apart(self) -> bool:
         return self.group is not self._lease.peers.group
-
-    def keep_apart(self) -> None:
-        """Run no collective on the model's own process group, if there is another."""
-        if self._lease.everyone:
-            self.group = self._lease.everyone.group
 
     def launch_sum(self, values: Tensor) -> Wait:
         # SUM of scaled values: AVG and PREMUL_SUM would rule out NVSwitch's in-network reduction.

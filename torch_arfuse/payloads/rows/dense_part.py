@@ -33,6 +33,7 @@ class DensePart:
         """Only ``columns`` are kept. A few are enough to estimate how many rows change."""
         self._weight, self._on_complete, self._columns = weight, on_complete, columns
         self.accumulator = compat.accumulator(weight)
+        self._hook = compat.isolated(weakly(self._on_part))
         self.idle = False
         """The coming step has no use for it."""
         self.is_complete = False
@@ -51,7 +52,7 @@ class DensePart:
             watchers[id(self)] = True
             self._edges.add(edge := _Edge())
             outlets = [i for i, (n, _) in enumerate(node.next_functions) if n is self.accumulator]
-            node.register_hook(partial(weakly(self._on_part), edge, outlets))
+            node.register_hook(partial(self._hook, edge, outlets))
 
     def complete(self) -> Tensor | None:
         """Take no more parts in this step, and return the sum, or None for zero."""
@@ -68,7 +69,6 @@ class DensePart:
         self._edges.clear()
         return total
 
-    @compat.not_compiled
     def _on_part(self, edge: _Edge, outlets: list[int], grads: Grads, _: Grads) -> None:
         if self.is_complete or self.idle or not self._awaiting_backward:
             return

@@ -4,8 +4,8 @@
    An untied table's base is zero, and is not sent.
 2. When the gradient is complete, each device finds the rows that differ from its base, and the
    ranks all-gather a bit for each row.
-3. After the last bucket the host reads those bits, and the rows are summed with their final values.
-   The others are the sum of the bases.
+3. At the end of backward the host reads those bits, and the rows are summed with their final
+   values. The others are the sum of the bases.
 
 This is exact for any base and any use of the weight: the unexpected only changes more rows.
 
