@@ -13,7 +13,7 @@ from torch.utils.checkpoint import checkpoint
 import cuda_standin
 import torch_arfuse as arfuse
 from language import slow_link
-from ranks import device, on_gpus, on_ranks
+from ranks import on_gpus, on_ranks
 from torch_arfuse.engine import Engine
 from torch_arfuse.engine.launch_points import launch_points
 from torch_arfuse.lifecycle import timings, trial

@@ -5,7 +5,6 @@ import pickle
 from functools import partial
 
 import pytest
-import torch
 import torch.distributed as dist
 from torch import nn
 from torch.autograd.graph import get_gradient_edge
