@@ -24,6 +24,25 @@ XML = """<system version="1"><cpu numaid="0"><pci busid="0000:01:00.0">
 <pci busid="0000:0a:00.0"><gpu dev="0"><nvlink target="0000:03:00.0" count="12" tclass="0x030200"/>
 </gpu></pci></pci><pci busid="0000:04:00.0"><gpu dev="2"/></pci></cpu></system>"""
 
+P2P = (
+    " \tGPU0\tGPU1\tGPU2\t\n GPU0\tX\tOK\tGNS\t\n GPU1\tOK\tX\tNS\t\n GPU2\tCNS\tNS\tX\t\n\n"
+    "Legend:\n\n  X    = Self\n  OK   = Status Ok\n  GNS  = GPU not supported\n"
+)
+LOG = "node0:12:34 [0] NCCL INFO Bootstrap : Using eth0:10.0.0.1<0> & <ib0>\n"
+OTHER_OUTPUT = {
+    "-p2p r": f"me@box:~$ nvidia-smi topo -p2p r\n{P2P}",
+    "-p2p r, w and n": P2P + P2P.replace("OK", "TNS") + P2P.replace("OK", "DR").replace("GNS", "U"),
+    "-p2p of more GPUs": "GPU0 GPU1 GPU2 GPU3\nGPU0 X OK OK OK\nGPU1 OK X OK OK\n",
+    "-p2p on one line": " ".join(P2P.split()) + " ",
+    "drives": "\tNVMe0\tNVMe1\nGPU0\tPHB\tSYS\nGPU1\tPHB\tSYS\nGPU2\tSYS\tPIX\n",
+    "nvidia-smi": "| GPU  Name  Persistence-M |\n|===|\n|   0  NVIDIA A100  On | 0MiB / 40960MiB |\n",
+    "-L and nvlink -s": "GPU 0: NVIDIA A100 (UUID: GPU-0a1b)\n\t Link 0: 25 GB/s\n",
+    "collect_env": "NUMA node(s): 2\nNUMA node0 CPU(s): 0-23\nGPU Topology:\n",
+    "sentences": "GPU0 Xid 79 again. Are GPU0 GPU1 close? GPU2 SYS only, GPU1 NODE_RANK=0.\n",
+    "a chat template": "prompt: <system>Be brief.</system>\n",
+    "NCCL's log": LOG,
+}
+
 
 def by_line(change):
     return "\n".join(map(change, TEXT.splitlines()))
@@ -43,6 +62,9 @@ PASTES = {
     "a log": by_line(lambda line: f"[node3] 12:00:01 {line}"),
     "markdown": by_line(lambda line: "| " + line.replace("\t", " | ") + " |"),
     "twice": TEXT + TEXT,
+    "twice, once with no header": TEXT.partition("\n")[2] + TEXT,
+    "with its XML": TEXT + XML,
+    "a log inside": by_line(lambda line: f"{line}\n{LOG}"),
     "windows": TEXT.replace("\n", "\r\n").encode("utf-16"),
     "a mark": TEXT.encode("utf-8-sig"),
     "latin-1": f"café\n{TEXT}".encode("latin-1"),
@@ -74,6 +96,47 @@ def test_a_paste_gives_the_same(tmp_path, paste):
     assert loaded(tmp_path, PASTES[paste]) == loaded(tmp_path, TEXT)
 
 
+@pytest.mark.parametrize("other", OTHER_OUTPUT)
+@pytest.mark.parametrize(
+    "clean",
+    [TEXT, TEXT.partition("\n")[2], TEXT.partition("NIC0\tPIX")[0], XML],
+    ids=["matrix", "no header", "no legend", "xml"],
+)
+def test_other_output_above_or_below_changes_nothing(tmp_path, clean, other):
+    noise, expected = OTHER_OUTPUT[other], loaded(tmp_path, clean)
+    for paste in (noise + clean, f"{clean}\n{noise}", f"{clean}\n{noise}{clean}"):
+        assert loaded(tmp_path, paste) == expected
+
+
+def test_the_samples_among_other_output(tmp_path):
+    if not SAMPLES.exists():
+        pytest.skip("the sample files are absent")
+    noise = "".join(OTHER_OUTPUT.values())
+    for name in json.loads((SAMPLES / "islands.json").read_bytes()):
+        paste = f"{noise}{(SAMPLES / name).read_text()}\n{noise}"
+        assert loaded(tmp_path, paste) == load(SAMPLES / name), name
+
+
+def test_one_gpu_with_its_p2p_table(tmp_path):
+    paste = "GPU0\nGPU0 X\nGPU0 CPU Affinity NUMA Affinity\nGPU0 X 0-7 1\nGPU0\nGPU0 X\n"
+    assert [gpu.numa for gpu in loaded(tmp_path, paste).gpus] == [1]
+
+
+@pytest.mark.parametrize(
+    "paste",
+    [
+        XML + XML,
+        XML.replace("\n", f"\n{LOG}"),
+        XML.replace("\n", "\n[1,0]<stdout>:"),
+        XML.replace("</cpu>", '<!-- <pci><gpu dev="3"/></pci> --></cpu>'),
+        f'<graphs><channel><gpu dev="0"/></channel></graphs>{XML}<graphs><gpu dev="0"/></graphs>',
+    ],
+    ids=["twice", "a log inside", "mpirun", "a comment", "NCCL's graph dump"],
+)
+def test_pasted_xml_gives_the_same(tmp_path, paste):
+    assert loaded(tmp_path, paste) == loaded(tmp_path, XML)
+
+
 def test_xml(tmp_path):
     topology = loaded(tmp_path, f"$ cat topo.xml\n{XML}\n$")
     assert matrix(topology) == [["X", "NV12", "PHB"], ["NV12", "X", "PHB"], ["PHB", "PHB", "X"]]
@@ -89,6 +152,13 @@ def test_xml(tmp_path):
         (TEXT.replace("X \tPHB", "X \tOK"), "row GPU1 is cut short.*'OK'"),
         ("\n".join(TEXT.splitlines()[1:3]), "row GPU2 may be missing"),
         (TEXT + TEXT.replace("NV12", "NV4"), "several matrices"),
+        (TEXT + P2P + "GPU0 GPU1\nGPU0 X NV12\nGPU1 NV12 X", "several matrices"),
+        (TEXT.partition("GPU2\tSYS")[0] + P2P, "row GPU2 is missing"),
+        (P2P + P2P, "only the table of .*-p2p.*give the output of `nvidia-smi topo -m`"),
+        (XML + XML.replace('"12"', '"4"'), "several XML dumps"),
+        (XML + TEXT.replace("NV12", "PIX"), "different islands"),
+        (XML[:60], "has no <gpu>"),
+        (XML.replace('tclass="0x030200"/>', "", 1), "damaged"),
         ("", "nvidia-smi topo -m"),
         (b"\x80\x02}q\x00", "nvidia-smi topo -m"),
         (XML[:300], "cut short"),

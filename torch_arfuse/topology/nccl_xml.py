@@ -1,5 +1,6 @@
 """The XML that NCCL writes to ``NCCL_TOPO_DUMP_FILE``."""
 
+import re
 from collections import Counter
 from dataclasses import dataclass
 from xml.etree import ElementTree
@@ -9,6 +10,7 @@ from .matrix import MOST_GPUS_IN_A_FILE, Gpu, Topology, TopologyError
 
 _SWITCH_CLASS = "0x068000"
 _HIDDEN_SWITCH = "fffffff:ff:ff.0"
+_TAG = re.compile(r"(?s)<!--.*?(?:-->|$)|(</?(?:system|cpu|pci|gpu|nvlink)(?![\w-])[^<>]*>?)")
 
 
 @dataclass(frozen=True)
@@ -36,15 +38,19 @@ class _Found:
         return counts
 
 
-def parse(text: str) -> Topology:
-    start, end = text.index("<system"), text.rfind("</system>")
+def parse(text: str) -> list[Topology]:
+    """Return each dump. Only its tags are read, as a log's prefixes and lines may lie between."""
+    pieces = "".join(_TAG.findall(text)).split("<system")[1:]
+    dumps = ("<system" + "".join(piece.partition("</system>")[:2]) for piece in pieces)
+    return [_topology(dump) for dump in dict.fromkeys(dumps) if "<gpu " in dump]
+
+
+def _topology(dump: str) -> Topology:
     try:
-        root = ElementTree.fromstring(text[start : end + len("</system>") if end > 0 else None])
+        root = ElementTree.fromstring(dump)
     except ElementTree.ParseError as error:
         raise TopologyError(f"its XML is damaged or cut short ({error})") from None
     elements = list(root.iter("gpu"))
-    if not elements:
-        raise TopologyError("it has no <gpu>: expected the file from NCCL_TOPO_DUMP_FILE")
     if len(elements) > MOST_GPUS_IN_A_FILE:
         raise TopologyError(f"it has more than the limit of {MOST_GPUS_IN_A_FILE} GPUs")
     parents = {child: parent for parent in root.iter() for child in parent}

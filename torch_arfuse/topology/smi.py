@@ -1,45 +1,70 @@
 """The output of ``nvidia-smi topo -m``.
 
 It is read as a stream of words, because pasting loses tabs, wraps and joins lines, runs cells
-together, and adds prompts, quote marks and table rules.
+together, and adds prompts, quote marks and table rules. nvidia-smi's other tables have the same
+row names, so each table is known by its cells.
 """
 
 import re
+from collections.abc import Iterator
 from dataclasses import replace
-from itertools import islice, pairwise
+from itertools import pairwise
 
 from .matrix import MOST_GPUS_IN_A_FILE, Topology, TopologyError
 
 _NOISE = re.compile(r"(?:\x1b|\^\[|\\x1b|\\033)?\[\d{1,2}m|\\[tn]|[|>*`]")
-_CELL = r"X|NV\d{1,3}|PIX|PXB|PHB|NODE|SYS|SOC"
-_ROW = re.compile(rf"GPU(\d{{1,4}})(?=\s*(?:{_CELL}))")
+_LINK = r"NV\d{1,3}|PIX|PXB|PHB|NODE|SYS|SOC"
+_P2P_STATUS = r"OK|[CGT]?NS|DR|U"
+_CELL = rf"X|{_LINK}"
+_ANY_CELL = rf"\s*(?:{_CELL}|{_P2P_STATUS})"
+# A sentence can have "GPU0 Xid" or "GPU1 SYS" too, so a row starts with X or with two cells.
+_ROW = re.compile(rf"GPU(\d{{1,4}})(?=(?:\s*X|(?:{_ANY_CELL}){{2,64}})(?![A-Za-z]))")
+_P2P_ROW = re.compile(rf"(?:\s*X)?\s*(?:{_P2P_STATUS})(?![A-Za-z])")
 _CELLS = re.compile(rf"\s*({_CELL})")
-_NAMES = re.compile(r"(?:GPU\d{1,4}\s*)+")
+_NAMES = re.compile(r"GPU0(?:(?:\s*GPU[1-9]\d{0,3})+|(?=\s*(?:CPU Aff|NIC\d|mlx\d_)))")
 _AFTER_THE_GPUS = re.compile(rf"Legend|(?:NIC|mlx\d_)\w{{1,12}}\s+(?:{_CELL})")
 _MOST_ROWS = 64 * MOST_GPUS_IN_A_FILE  # a job's log may hold one matrix for each of its hosts
 
+_Rows = list[tuple[int, str]]
+"""Each row's GPU, and the text from there to the next row."""
 
-def parse(text: str) -> Topology:
-    text = _NOISE.sub(" ", text)
-    rows = list(islice(_ROW.finditer(text), _MOST_ROWS + 1))
-    if not rows:
-        raise TopologyError(
-            "row GPU0 is missing: expected the output of `nvidia-smi topo -m`, or NCCL's XML dump"
-        )
+
+def parse(text: str) -> list[Topology]:
+    """Return each matrix of links between GPUs."""
+    return [_matrix(above, rows) for above, rows in _tables(text) if _has_gpu_links(rows)]
+
+
+def has_p2p_table(text: str) -> bool:
+    """Say whether the text holds the output of ``nvidia-smi topo -p2p``."""
+    return any(_is_p2p(rows) for _, rows in _tables(text))
+
+
+def _tables(text: str) -> Iterator[tuple[str, _Rows]]:
+    """Yield each table's rows, with the text between them and the table before."""
+    above, *parts = _ROW.split(_NOISE.sub(" ", text), _MOST_ROWS + 1)
+    rows = list(zip(map(int, parts[::2]), parts[1::2], strict=True))
     if len(rows) > _MOST_ROWS:
         raise TopologyError(f"it has more than the limit of {_MOST_ROWS} rows")
-    header = text[: rows[0].start()]
-    ends = [*(row.start() for row in rows[1:]), len(text)]
-    bodies = [(int(row[1]), text[row.end() : end]) for row, end in zip(rows, ends, strict=True)]
-    starts = [i for i, (number, _) in enumerate(bodies) if i == 0 or number == 0]
-    first, *others = (_matrix(header, bodies[a:b]) for a, b in pairwise((*starts, len(bodies))))
-    if any(other != first for other in others):
-        raise TopologyError("it holds several matrices that differ; keep one")
-    return first
+    starts = [i for i, (number, _) in enumerate(rows) if i == 0 or number == 0]
+    for start, end in pairwise((*starts, len(rows))):
+        yield rows[start - 1][1] if start else above, rows[start:end]
 
 
-def _matrix(header: str, rows: list[tuple[int, str]]) -> Topology:
-    count = _gpu_count(header, rows)
+def _is_p2p(rows: _Rows) -> bool:
+    return all(_P2P_ROW.match(body) for _, body in rows)
+
+
+def _has_gpu_links(rows: _Rows) -> bool:
+    """A table with no X lists the links to other devices, such as drives."""
+    return not _is_p2p(rows) and any("X" in _cells(body)[0] for _, body in rows)
+
+
+def _matrix(above: str, rows: _Rows) -> Topology:
+    *_, names = None, *_NAMES.finditer(above)
+    if names and names[0].count("GPU") <= rows[-1][0]:  # a sentence, and not these rows' header
+        names = None
+    count = names[0].count("GPU") if names else _count_with_no_header(rows)
+    has_numa_column = "NUMA" in above[names.end() :] if names else False
     if count > MOST_GPUS_IN_A_FILE:
         raise TopologyError(f"it has more than the limit of {MOST_GPUS_IN_A_FILE} GPUs")
     matrix, numas = [], []
@@ -55,17 +80,15 @@ def _matrix(header: str, rows: list[tuple[int, str]]) -> Topology:
         if [column for column in range(count) if cells[column] == "X"] != [index]:
             raise TopologyError(f"row GPU{index} must have X in column GPU{index}, and only there")
         matrix.append(cells[:count])
-        has_numa = "NUMA" in header and len(rest) > 1 and re.fullmatch(r"\d{1,4}", rest[1])
+        has_numa = has_numa_column and len(rest) > 1 and re.fullmatch(r"\d{1,4}", rest[1])
         numas.append(int(rest[1]) if has_numa else None)
     if len(rows) > count:
-        raise TopologyError(f"row GPU{rows[count][0]} is extra: the header names {count} GPUs")
+        raise TopologyError(f"row GPU{rows[count][0]} is repeated: the header names {count} GPUs")
     gpus = Topology.of_matrix(matrix).gpus
     return Topology(tuple(replace(g, numa=numa) for g, numa in zip(gpus, numas, strict=True)))
 
 
-def _gpu_count(header: str, rows: list[tuple[int, str]]) -> int:
-    if names := _NAMES.findall(header):
-        return max(str(run).count("GPU") for run in names)
+def _count_with_no_header(rows: _Rows) -> int:
     if len(_cells(rows[0][1])[0]) > len(rows) and not _AFTER_THE_GPUS.search(rows[-1][1]):
         raise TopologyError(
             f"with no header line, row GPU{len(rows)} may be missing or the last columns may be "
