@@ -36,9 +36,9 @@ def _one(found: list[Topology], plural: str) -> Topology | None:
 
 
 def _why_none(text: str) -> str:
-    if smi.has_p2p_table(text):
+    if option := smi.other_table(text):
         return (
-            "it has only the table of `nvidia-smi topo -p2p`, which does not name the links; "
+            f"it has only the table of `nvidia-smi topo {option}`, which does not name every link; "
             "give the output of `nvidia-smi topo -m`"
         )
     if "<system" in text:

@@ -23,6 +23,7 @@ _P2P_ROW = re.compile(rf"(?:\s*X)?\s*(?:{_P2P_STATUS})(?![A-Za-z])")
 _CELLS = re.compile(rf"\s*({_CELL})")
 _NAMES = re.compile(r"GPU0(?:(?:\s*GPU[1-9]\d{0,3})+|(?=\s*(?:CPU Aff|NIC\d|mlx\d_)))")
 _AFTER_THE_GPUS = re.compile(rf"Legend|(?:NIC|mlx\d_)\w{{1,12}}\s+(?:{_CELL})")
+_COMMAND = re.compile(r"topo\s+(-mp?|--matrix(?:_pci)?)\b")
 _MOST_ROWS = 64 * MOST_GPUS_IN_A_FILE  # a job's log may hold one matrix for each of its hosts
 
 _Rows = list[tuple[int, str]]
@@ -31,12 +32,15 @@ _Rows = list[tuple[int, str]]
 
 def parse(text: str) -> list[Topology]:
     """Return each matrix of links between GPUs."""
-    return [_matrix(above, rows) for above, rows in _tables(text) if _has_gpu_links(rows)]
+    return [_matrix(above, rows) for above, rows in _tables(text) if _is_matrix(above, rows)]
 
 
-def has_p2p_table(text: str) -> bool:
-    """Say whether the text holds the output of ``nvidia-smi topo -p2p``."""
-    return any(_is_p2p(rows) for _, rows in _tables(text))
+def other_table(text: str) -> str:
+    """Return ``-p2p`` or ``-mp`` if the text has that table of ``nvidia-smi topo``."""
+    for above, rows in _tables(text):
+        if _is_p2p(rows) or _is_pcie_only(above):
+            return "-p2p" if _is_p2p(rows) else "-mp"
+    return ""
 
 
 def _tables(text: str) -> Iterator[tuple[str, _Rows]]:
@@ -54,9 +58,15 @@ def _is_p2p(rows: _Rows) -> bool:
     return all(_P2P_ROW.match(body) for _, body in rows)
 
 
-def _has_gpu_links(rows: _Rows) -> bool:
+def _is_pcie_only(above: str) -> bool:
+    """Only the command tells the table of ``-mp``, which leaves out NVLink, from the matrix."""
+    return set(_COMMAND.findall(above)) in ({"-mp"}, {"--matrix_pci"})
+
+
+def _is_matrix(above: str, rows: _Rows) -> bool:
     """A table with no X lists the links to other devices, such as drives."""
-    return not _is_p2p(rows) and any("X" in _cells(body)[0] for _, body in rows)
+    has_diagonal = any("X" in _cells(body)[0] for _, body in rows)
+    return has_diagonal and not _is_p2p(rows) and not _is_pcie_only(above)
 
 
 def _matrix(above: str, rows: _Rows) -> Topology:
