@@ -11,6 +11,9 @@ from typing import Any
 
 import msgspec
 
+JSON_START = re.compile(r'\{\s*"')
+_MOST_BROKEN_OBJECTS = 100  # each costs a pass over the text, to number its line
+
 
 class _Header(msgspec.Struct):
     version: int
@@ -49,15 +52,27 @@ def reading(
         raise error_type(f"cannot load the {kind} {os.fspath(path)}: {cause}") from None
 
 
-def unfenced(text: str) -> str:
-    """Return the text without the Markdown fence that it may have been pasted with."""
-    fenced = re.fullmatch(r"(```|~~~)[^\n]*\n(.*)\1", text.strip(), re.DOTALL)
-    return fenced[2] if fenced else text
+def json_objects(text: str) -> Iterator[dict[str, Any]]:
+    """Yield the whole JSON objects that lie among prompts, fences and other commands' output."""
+    at = broken = 0
+    while broken < _MOST_BROKEN_OBJECTS and (start := JSON_START.search(text, at)):
+        try:
+            data, at = json.JSONDecoder().raw_decode(text, start.start())
+            yield data
+        except (ValueError, RecursionError) as error:
+            at, broken = max(start.end(), getattr(error, "pos", 0)), broken + 1
 
 
 def parse_json(text: str) -> Any:
+    """Return the object that this package wrote. With none, return the first, or say its fault."""
+    ours = [data for data in json_objects(text) if "torch_arfuse" in str(data.get("format"))]
+    if any(data != ours[0] for data in ours[1:]):
+        raise ValueError("it holds several saved files that differ; keep one")
+    if ours:
+        return ours[0]
     try:
-        return json.loads(unfenced(text))
+        start = JSON_START.search(text)
+        return json.JSONDecoder().raw_decode(text, start.start())[0] if start else json.loads(text)
     except (ValueError, RecursionError) as error:
         raise ValueError(f"it is not valid JSON ({error})") from None
 

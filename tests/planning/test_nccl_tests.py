@@ -2,11 +2,14 @@
 
 import json
 import re
+import textwrap
+from pathlib import Path
 
 import pytest
 
 from torch_arfuse.planning.profile import Profile, ProfileError
 
+SAMPLES = Path(__file__).parents[3] / "shared" / "nccl-tests"
 GPU = "NVIDIA GeForce RTX 4090"
 SIZES = [2**power for power in range(3, 31)]
 LOG = "7f3a9:12:34 [0] NCCL INFO Connected all rings, 8 2 float sum 1.00 2.00 3.00 \n"
@@ -53,7 +56,7 @@ def rows(ratio=1.875, slower=1.0, sizes=SIZES, kind="float sum -1", per_element=
     return "".join(lines)
 
 
-def report(per_process=1, time="time", program="./build/all_reduce_perf", ratio=1.875):
+def report(per_process=1, time="time", command="./build/all_reduce_perf", ratio=1.875, **shown):
     def timing(size, slower):
         rate, bus = rates(size, ratio, slower)
         return {time: time_us(size, slower), "alg_bw": rate, "bus_bw": bus, "nwrong": 0.0}
@@ -68,7 +71,8 @@ def report(per_process=1, time="time", program="./build/all_reduce_perf", ratio=
         for size in SIZES
     ]
     config = {"nthreads": 1, "ngpus": per_process, "aggregated_iterations": 1, "devices": devices}
-    return json.dumps({"version": 1, "args": [program], "config": config, "results": results})
+    config |= {"graph": 0, "blocking_collectives": "false"} | shown
+    return json.dumps({"version": 1, "args": command.split(), "config": config, "results": results})
 
 
 def prefixed(prefix, text):
@@ -81,6 +85,17 @@ RUN = TOP + rows() + FOOTER
 PER_ITERATION = "i_min i_max i_p99 i_cv%", "   19.00   25.00   24.00    1.20"
 TUNING = "impl algo proto #channels", "  host  RING  LL128  16"
 SCATTER = {"ratio": 15 / 16, "per_element": 64, "sizes": SIZES[3:]}
+COMMAND = "me@box:~$ mpirun -x NCCL_DEBUG=INFO -H a,b ./build/all_reduce_perf -b 8 -e 1G -f 2"
+OTHER_OUTPUT = (
+    '{"level": "info", "args": ["-z", "1"]}\n{"cut": \n$ cat loadavg\n0.52 0.58 0.59 1/389 7\n'
+    "$ nvidia-smi topo -m\n\tGPU0\tGPU1\nGPU0\t X \tNV4\t0-47\t0\nGPU1\tNV4\t X \t0-47\t0\n"
+    f"GPU 0: {GPU} (UUID: GPU-0a1b)\n\t Link 0: 25.781 GB/s\n{LOG}"
+    "$ grep -m 5 -C 1 x all_reduce_perf.log\n"
+)
+
+
+def blocking(how):
+    return RUN.replace("# Using", f"# Blocking Enabled: wait for completion {how} \n# Using")
 
 
 @pytest.fixture
@@ -115,6 +130,21 @@ SAME = {
     "among other collectives": head(program="reduce_scatter_perf") + rows(**SCATTER) + RUN,
     "after an aborted run": head(ranks=4) + RUN,
     "repeated, and cut": RUN + TOP + rows(sizes=SIZES[:5]),
+    "among other output": OTHER_OUTPUT + RUN + OTHER_OUTPUT,
+    "other output between lines": (TOP + rows()).replace("\n", f"\n{OTHER_OUTPUT}"),
+    "another library's warning inside rows": TOP + rows(between="[17.5] [a:1:0] UCX WARN slow\n"),
+    "other numbers after a cut row": RUN + TOP + rows()[:-40] + "\n0.52 0.58 0.59 1 2 3 4 5\n",
+    "-J among other output": f"{OTHER_OUTPUT}$ cat out.json\n{report()}me@box:~$ {OTHER_OUTPUT}",
+    "-J with the log inside": json.dumps(json.loads(report()), indent=1).replace("\n", f"\n{LOG}"),
+    "-J wrapped": "\r\n".join(textwrap.wrap(report(), 80, drop_whitespace=False)),
+    "-J twice": report() + report(),
+    "-J below its table": RUN + report(),
+    "harmless options": f"{COMMAND} -z 0 -m 1 -G 0 -a 3 -R 0 -c 1 -n 50 | grep -m 99 .\n{RUN}",
+    "an option given twice": f"{COMMAND} -z 1 -z 0\n{RUN}",
+    "the launcher's options": f"srun -J all_reduce_perf -G 16 ./all_reduce_perf -b 8\n{RUN}",
+    "another program's options": f"$ ./all_gather_perf -z 1\n{rows(**SCATTER)}{RUN}",
+    "an aborted -z 1": f"{COMMAND} -z 1\n{blocking('').partition('#    ')[0]}{COMMAND}\n{RUN}",
+    "before a -z 1 that has no output": f"{RUN}{COMMAND} -z 1\n",
 }
 
 
@@ -167,11 +197,24 @@ REFUSED = {
     "old all-gather": (rows(ratio=15 / 16, kind="float"), "another collective"),
     "send": (rows(ratio=1, wrong=["0", "N/A"]), "another collective"),
     "send with -c 0": (TOP + rows(ratio=1, wrong=["N/A", "N/A"]), "another collective"),
-    "-J of another": (report(program="/opt/alltoall_perf"), "from alltoall_perf"),
+    "-J of another": (report(command="/opt/alltoall_perf"), "from alltoall_perf"),
     "-C 1": (head() + header("cputime") + rows(cpu=True), "made with -C 1"),
     "-C 1, no header": (rows(cpu=True), "does not fit the algbw.*-C"),
     "-C 1 -J": (report(time="cpu_time"), "made with -C 1"),
     "-m": (head(aggregated=8) + header() + rows(), "made with -m 8"),
+    "-z 1": (blocking("and barrier after each collective"), "made with -z 1, .* barrier"),
+    "-z 2": (blocking("after each collective (no barrier)"), "made with -z 2"),
+    "-z 1 in one run of two": (RUN + blocking("and barrier after each collective"), "-z 1"),
+    "-z 1 -J": (report(blocking_collectives="true"), "made with -z 1"),
+    "-z 1 below the rows": (f"{rows()}That was `all_reduce_perf -z 1`.", "made with -z 1"),
+    "-z 1 on a continued line": (f"{COMMAND} \\\n>  -g 1 \\\n  -z 1\n{RUN}", "made with -z 1"),
+    "-z 1 on a long line": (f"mpirun {'-x A=1 ' * 300} all_reduce_perf -z 1\n{RUN}", "-z 1"),
+    "-z 1 in a list": (f"Running ['all_reduce_perf', '-b', '8', '-z', '1']\n{RUN}", "-z 1"),
+    "-G": (RUN.replace("graph: 0", "graph: 5"), "made with -G 5"),
+    "-G -J": (report(graph=5), "made with -G 5"),
+    "-u": (RUN.replace("unalign: 0", "unalign: 1"), "made with -u 1"),
+    "-J of two settings": (report() + report().replace("10757.42", "20757.42"), "disagree"),
+    "with a profile": (RUN + '{"format": "torch_arfuse.links"}', "profile and nccl-tests"),
     "wrong values": (TOP + rows(wrong=["0", "1e+06"]), "wrong values"),
     "failed": (RUN.replace("0 OK", "2 FAILED"), "wrong values"),
     "one GPU": (head(ranks=1) + header() + rows(ratio=0), "one GPU"),
@@ -194,3 +237,33 @@ def test_a_refusal_is_one_line_with_the_cause(load, form):
     with pytest.raises(ProfileError, match=cause) as caught:
         load(text)
     assert "\n" not in str(caught.value)
+
+
+@pytest.mark.parametrize(
+    ("given", "named"),
+    [
+        *((each, each) for each in ("-z 1", "-z 2", "-z 3", "-C 1", "-m 4", "-G 1", "-a 2")),
+        *((each, each) for each in ("-R 1", "-R 2 -D 1", "-R 2 -H 1", "-u 3")),
+        *((each, "-z 1") for each in ("-z1", "--blocking 1", "--blocking=1", "--block 1")),
+    ],
+)
+def test_an_option_that_only_the_command_shows_is_refused(load, given, named):
+    for text in (f"{COMMAND} {given} -g 1\n{RUN}", report(command=f"./perf -b 8 {given}")):
+        with pytest.raises(ProfileError, match=f"made with {named}, so"):
+            load(text)
+
+
+def test_a_saved_profile_among_other_output(load, tmp_path):
+    (profile := load(RUN)).save(tmp_path / "saved")
+    saved = (tmp_path / "saved").read_text()
+    assert load(f"{OTHER_OUTPUT}$ cat links.json\n{saved}{OTHER_OUTPUT}{saved}") == load(saved)
+    with pytest.raises(ProfileError, match="several saved files that differ"):
+        load(saved + saved.replace(f'"ranks": {profile.ranks}', '"ranks": 8'))
+
+
+@pytest.mark.parametrize("name", ["a100x8_1node.txt", "h100x8_1node.txt"])
+def test_a_sample_among_other_output(load, name):
+    if not SAMPLES.exists():
+        pytest.skip("the sample files are absent")
+    text = (SAMPLES / name).read_text()
+    assert load(f"{OTHER_OUTPUT}{COMMAND}\n{text}\n{OTHER_OUTPUT}") == load(text)

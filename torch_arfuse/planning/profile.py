@@ -65,11 +65,11 @@ class Profile:
     def load(cls, path: str | os.PathLike[str]) -> "Profile":
         """Read a saved profile, or the output of nccl-tests' ``all_reduce_perf``."""
         with stored.reading(path, "links", ProfileError) as text:
-            if not stored.unfenced(text).lstrip().startswith("{"):
-                runs = nccl_tests.read_log(text)
-            elif nccl_tests.is_report(data := stored.parse_json(text)):
-                runs = nccl_tests.read_report(data)
-            else:
+            runs = nccl_tests.read_log(text) + nccl_tests.read_reports(text)
+            if runs and any(data.get("format") == FORMAT for data in stored.json_objects(text)):
+                raise ValueError("it holds a link profile and nccl-tests' output too; keep one")
+            is_json = not runs and stored.JSON_START.search(text)
+            if is_json and not nccl_tests.is_report(data := stored.parse_json(text)):
                 return cls._saved(data)
             found = nccl_tests.measurement(runs)
             cost = replace(assumed_cost("cuda", None), links={FLAT: found.link}, forced=None)

@@ -6,9 +6,14 @@ from typing import Annotated, Any
 
 import msgspec
 
+from ... import stored
+from . import options
 from .run import Device, Row, Run
 
 _Count = Annotated[int, msgspec.Meta(ge=1, le=128)]
+_NCCL_LOG = re.compile(
+    r"(?:\[[\d\-:. T]{1,40}\] )?(?<![\w.-])[\w.-]+:\d+:\d+ \[\d+\] (?:\S+ )?NCCL .*"
+)
 
 
 class _Device(msgspec.Struct):
@@ -22,6 +27,9 @@ class _Config(msgspec.Struct):
     nthreads: _Count = 1
     ngpus: _Count = 1
     aggregated_iterations: int = 1
+    blocking_collectives: bool | int = False
+    graph: int = 0
+    unalign: int = 0
     devices: list[_Device] = []
 
 
@@ -50,23 +58,37 @@ class _Report(msgspec.Struct):
     args: list[str] = []
 
 
-def is_report(data: Any) -> bool:
-    return isinstance(data, dict) and "format" not in data and bool({"results", "args"} & {*data})
+def is_report(data: dict[str, Any]) -> bool:
+    return "results" in data and "format" not in data and bool({"args", "config"} & {*data})
 
 
-def read_report(data: Any) -> list[Run]:
-    """Return the report's run, unless it has no complete row."""
+def read_reports(text: str) -> list[Run]:
+    """Return the run of each report in the text that has a complete row."""
+    # A report is one long line, so any line break in it is a terminal's or a log's.
+    text = re.sub(r"[\r\n]", "", _NCCL_LOG.sub("", text) if "NCCL " in text else text)
+    runs = (_run(data) for data in stored.json_objects(text) if is_report(data))
+    return [run for run in runs if run.rows]
+
+
+def _run(data: dict[str, Any]) -> Run:
     report = msgspec.convert(data, _Report, strict=False)  # NaN is written as a string
     timed = [(result, result.in_place) for result in report.results if result.in_place]
-    run = Run(
+    config = report.config
+    shown = {
+        "C": int(any(timing.cpu_time is not None for _, timing in timed)),
+        "m": config.aggregated_iterations,
+        "z": int(config.blocking_collectives),
+        "G": config.graph,
+        "u": config.unalign,
+    }
+    command = " ".join(["all_reduce_perf", *report.args[1:]])
+    return Run(
         program=re.findall(r"\w*", re.split(r"[/\\]", "".join(report.args[:1]))[-1])[0],
-        devices=_devices(report.config),
+        devices=_devices(config),
         rows=[_row(result, timing) for result, timing in timed if result.size],
         has_header=True,
-        aggregated=report.config.aggregated_iterations,
-        cpu_times=any(timing.cpu_time is not None for _, timing in timed),
+        options=options.refused(shown, options.of_command(command) or {}),
     )
-    return [run] if run.rows else []
 
 
 def _devices(config: _Config) -> dict[int, Device]:

@@ -4,6 +4,8 @@ import re
 from collections import Counter
 from dataclasses import dataclass, field
 
+from .options import Options, check
+
 _ELEMENT_BYTES = {"float": 4, "bfloat16": 2, "half": 2, "double": 8}
 """The types of gradients, starting with the one whose rows are preferred."""
 
@@ -56,8 +58,8 @@ class Run:
     rows: list[Row] = field(default_factory=list)
     has_header: bool = False
     """If not, its rows may be those of several runs."""
-    aggregated: int = 1
-    cpu_times: bool = False
+    options: Options = field(default_factory=dict)
+    """Those that the file shows, in a header or in the command."""
     failed: bool = False
 
     @property
@@ -72,16 +74,7 @@ class Run:
 
     def check(self) -> None:
         """Raise ValueError unless the times are those of single, correct allreduces."""
-        if self.cpu_times:
-            raise ValueError(
-                "it was made with -C 1, so its times are the CPU's for launching and not the "
-                "links'; run all_reduce_perf without -C"
-            )
-        if self.aggregated > 1:
-            raise ValueError(
-                f"it was made with -m {self.aggregated}, so that many allreduces share one "
-                "latency; run all_reduce_perf without -m"
-            )
+        check(self.options)
         if self.failed or any(row.wrong for row in self.rows):
             raise ValueError("the run failed its own check: the allreduce returned wrong values")
 
