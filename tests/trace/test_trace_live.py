@@ -4,7 +4,9 @@ import copy
 import functools
 import gc
 import random
+import threading
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
 import numpy as np
@@ -16,10 +18,10 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils.checkpoint import checkpoint
 
 import torch_arfuse as arfuse
-from language import Language, tokens
+from language import Language, tokens, twins_by_rows
 from ranks import on_ranks
 from torch_arfuse.payloads.rows.tables import candidates
-from torch_arfuse.trace import Tracer, describe
+from torch_arfuse.trace import Tracer, describe, walk
 from torch_arfuse.trace import tracer as walks
 from twins import SMALL_GROUPS, WIDTH, Twins, batch, loss_of, mlp
 
@@ -230,6 +232,41 @@ def test_the_tracer_keeps_no_activation_alive():
         assert activations[0]() is None and not tracer.graph(()).untraced_because
     finally:
         gc.enable()
+
+
+class Deep(nn.Module):
+    def forward(self, x):
+        for index in range(10_000):
+            x = x.neg()
+            if index == 9_000:
+                self.state = x  # as an RNN's, it outlives the output
+        return x
+
+
+@pytest.mark.parametrize("walked_by", ["the tracer", "the tracer, which gives up", "a tied table"])
+@on_ranks(2)
+def test_a_deep_graph_equals_ddp_in_a_thread_with_a_small_stack(walked_by):
+    torch.use_deterministic_algorithms(True)  # so that the first step ends with a plan
+    module = Language(tied=True)
+    module.body.append(Deep())
+    twins = twins_by_rows(module, tied=True) if "table" in walked_by else Twins(module)
+
+    def step(x):
+        for model in twins:
+            loss_of(model(x)).backward()
+            del model.module.body[-1].state
+
+    usual_bytes = threading.stack_size(2**18)
+    try:
+        limit = 8_000 if "gives up" in walked_by else walk.MAX_NODES
+        with mock.patch.object(walk, "MAX_NODES", limit), ThreadPoolExecutor(1) as thread:
+            thread.submit(step, tokens()).result()
+    finally:
+        threading.stack_size(usual_bytes)
+    twins.assert_same_gradients()
+    if "tracer" in walked_by:
+        reason = "ValueError: the autograd graph has more than 8,000 nodes"
+        assert twins.fused.fusion.graph.untraced_because == (reason if limit == 8_000 else "")
 
 
 @pytest.mark.parametrize("rank", [0, 1])

@@ -2,9 +2,12 @@
 
 import heapq
 import math
-from collections import Counter, defaultdict
+import threading
+from collections import Counter, defaultdict, deque
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
+from itertools import islice
+from typing import Any, cast
 
 from torch import Tensor, fx
 from torch.autograd.graph import Node
@@ -12,6 +15,9 @@ from torch.autograd.graph import Node
 from ..compat import autograd
 from ..planning import Gradient
 from . import op_cost
+
+MAX_NODES = 200_000
+_LONGEST_RECURSION = 128  # in nodes, so that a thread with a small stack can free them
 
 
 class Walk:
@@ -73,17 +79,59 @@ class Walk:
         )
 
 
+class _Successors:
+    """Lives in a node's metadata, and frees the nodes after it in a loop.
+
+    torch has such a loop, but recurses into each node that has a Python object, and in torch 2.13
+    a node keeps that object for life. A deep graph that we have visited would otherwise overflow
+    the stack when the user drops it.
+    """
+
+    _thread = threading.local()
+
+    def __init__(self, edges: op_cost.Edges) -> None:
+        self._edges = [edges]
+
+    def __del__(self) -> None:
+        state = vars(self._thread)
+        if "to_free" in state:
+            state["to_free"].append(self._edges.pop())
+            return
+        try:
+            state["to_free"] = self._edges
+            while self._edges:
+                self._edges.pop()
+        finally:
+            del state["to_free"]
+
+
+def visit(roots: Sequence[Node]) -> Iterator[tuple[Node, op_cost.Edges]]:
+    """Yield each node with its edges, nearest to the roots first. The caller may stop early."""
+    numbers = {root: number for number, root in enumerate(dict.fromkeys(roots))}
+    unvisited = deque(numbers)
+    while unvisited:
+        node = unvisited.popleft()
+        edges, block = node.next_functions, numbers[node] // _LONGEST_RECURSION
+        for after, _ in edges:
+            if after is None:
+                continue
+            if after not in numbers:
+                numbers[after] = len(numbers)
+                unvisited.append(after)
+            # A chain with no cut stays inside one block of numbers, so it is short.
+            if numbers[after] // _LONGEST_RECURSION != block:
+                metadata = cast(dict[str, Any], node.metadata)
+                if __name__ not in metadata:
+                    metadata[__name__] = _Successors(edges)
+        yield node, edges
+
+
 def _in_engine_order(roots: Sequence[Node]) -> Iterator[tuple[Node, op_cost.Edges]]:
     """Yield nodes as autograd runs them: of those whose inputs exist, the one made last."""
-    edges = {root: root.next_functions for root in roots}
-    waiting, stack = Counter[Node](), list(roots)
-    while stack:
-        for after, _ in edges[stack.pop()]:
-            if after is not None:
-                waiting[after] += 1
-                if after not in edges:
-                    edges[after] = after.next_functions
-                    stack.append(after)
+    edges = dict(islice(visit(roots), MAX_NODES + 1))
+    if len(edges) > MAX_NODES:
+        raise ValueError(f"the autograd graph has more than {MAX_NODES:,} nodes")
+    waiting = Counter(after for each in edges.values() for after, _ in each)
     entries = {node: (-autograd.sequence_number(node), i, node) for i, node in enumerate(edges)}
     ready = sorted(entries[root] for root in roots if not waiting[root])
     while ready:

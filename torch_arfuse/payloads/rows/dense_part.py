@@ -7,6 +7,7 @@ sum, so a part that is missed or mistaken here costs only bytes.
 import weakref
 from collections.abc import Callable, Sequence
 from functools import partial
+from itertools import islice
 from typing import cast
 
 import torch
@@ -15,6 +16,7 @@ from torch.autograd.graph import Node
 
 from ... import compat
 from ...compat import autograd
+from ...trace.walk import MAX_NODES, visit
 from ...weak import weakly
 
 Grads = tuple[Tensor | None, ...]
@@ -117,13 +119,8 @@ def _without_lookups(users: Sequence[Node]) -> Sequence[Node]:
 def users_of(accumulators: Sequence[Node], roots: Sequence[Node]) -> dict[Node, list[Node]]:
     """For each accumulator, the nodes below ``roots`` that lead straight to it."""
     users: dict[Node, list[Node]] = {accumulator: [] for accumulator in accumulators}
-    seen, unvisited = set(roots), list(roots)
-    while unvisited:
-        node = unvisited.pop()
-        for after in dict.fromkeys(after for after, _ in node.next_functions):
+    for node, edges in islice(visit(roots), MAX_NODES):  # a head is among the nearest
+        for after in dict.fromkeys(after for after, _ in edges):
             if after in users:
                 users[after].append(node)
-            elif after is not None and after not in seen:
-                seen.add(after)
-                unvisited.append(after)
     return users
