@@ -70,7 +70,7 @@ def _is_matrix(above: str, rows: _Rows) -> bool:
 
 
 def _matrix(above: str, rows: _Rows) -> Topology:
-    *_, names = None, *_NAMES.finditer(above)
+    names = max(_NAMES.finditer(above), key=re.Match.start, default=None)
     if names and names[0].count("GPU") <= rows[-1][0]:  # a sentence, and not these rows' header
         names = None
     count = names[0].count("GPU") if names else _count_with_no_header(rows)
