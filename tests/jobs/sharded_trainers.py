@@ -27,6 +27,25 @@ class Net(nn.Module):
         return {"loss": (self.layers(x) - x).square().mean()}
 
 
+class Averaging(AdamW):
+    """Like a schedule-free optimizer, it has other weights for evaluation."""
+
+    training = True
+
+    def train(self):
+        self._swap(True)
+
+    def eval(self):
+        self._swap(False)
+
+    @torch.no_grad()
+    def _swap(self, training):
+        if training != self.training:
+            self.training = training
+            for parameter, state in self.state.items():
+                parameter.add_(state["exp_avg"], alpha=1 if training else -1)
+
+
 def assert_same(ours, theirs):
     torch.testing.assert_close(ours, theirs, check_device=False)
 
@@ -49,8 +68,9 @@ def under_lightning():
     from torch_arfuse.integrations.lightning import FusedDDPStrategy
 
     class Module(lightning.LightningModule):
-        def __init__(self, overlap, manual):
+        def __init__(self, overlap, manual, kind):
             super().__init__()
+            self.kind = kind
             self.net, self.overlap, self.automatic_optimization = Net(), overlap, not manual
 
         def on_train_start(self):
@@ -66,15 +86,24 @@ def under_lightning():
                 self.optimizers().step()
             return loss
 
+        def on_train_epoch_start(self):
+            if hasattr(self.optimizers(), "train"):
+                self.optimizers().train()
+
+        def on_train_epoch_end(self):
+            if hasattr(self.optimizers(), "eval"):
+                self.optimizers().eval()
+
         def configure_optimizers(self):
             if self.overlap is None:
-                optimizer = AdamW(self.parameters(), **SETTINGS)
+                optimizer = self.kind(self.parameters(), **SETTINGS)
             else:
+                settings = {"overlap": self.overlap, "elementwise": self.kind is not AdamW}
                 model = self.trainer.model
-                optimizer = arfuse.ShardedOptimizer(model, AdamW, overlap=self.overlap, **SETTINGS)
+                optimizer = arfuse.ShardedOptimizer(model, self.kind, **settings, **SETTINGS)
             return [optimizer], [torch.optim.lr_scheduler.StepLR(optimizer, 1, 0.5)]
 
-    def fit(name, overlap, resume=None, manual=False, views=False, **settings):
+    def fit(name, overlap, resume=None, manual=False, views=False, kind=AdamW, **settings):
         """Train to the end of epoch 1, and return its checkpoint. None is the plain optimizer."""
         strategy = DDPStrategy if overlap is None else FusedDDPStrategy
         trainer = lightning.Trainer(
@@ -89,7 +118,7 @@ def under_lightning():
         )
         batches = torch.utils.data.DataLoader(DATA, batch_size=4)
         first = resume and folder / resume / "epoch=0.ckpt"
-        trainer.fit(Module(overlap, manual), batches, ckpt_path=first)
+        trainer.fit(Module(overlap, manual, kind), batches, ckpt_path=first)
         if overlap is not None:
             assert_sharded(trainer.optimizers[0])
         trainer.save_checkpoint(folder / name / "after.ckpt")
@@ -112,6 +141,8 @@ def under_lightning():
         ):
             assert_same(ours["state_dict"], theirs["state_dict"])
             assert_same_state(ours["optimizer_states"][0], theirs["optimizer_states"][0])
+    theirs, ours = (fit(f"averaging {way}", way, kind=Averaging) for way in (None, True))
+    assert_same(ours["state_dict"], theirs["state_dict"])
 
 
 def under_transformers():
@@ -119,7 +150,7 @@ def under_transformers():
 
     from torch_arfuse.integrations.transformers import FusionCallback
 
-    def new_trainer(name, by_hand=False, wrapped=False, max_grad_norm=0.05):
+    def new_trainer(name, by_hand=False, wrapped=False, max_grad_norm=0.05, kind=None):
         arguments = TrainingArguments(
             str(folder / name),
             max_steps=8,
@@ -140,7 +171,13 @@ def under_transformers():
             groups = [{"params": [p for p in module.parameters() if p.dim() == n]} for n in (2, 1)]
             optimizer = arfuse.ShardedOptimizer(model, AdamW, groups, weight_decay=0.0, **SETTINGS)
             module = model if wrapped else module
-        return Trainer(module, arguments, train_dataset=DATA, optimizers=(optimizer, None))
+        return Trainer(
+            module,
+            arguments,
+            train_dataset=DATA,
+            optimizers=(optimizer, None),
+            optimizer_cls_and_kwargs=kind and (kind, SETTINGS),
+        )
 
     def train(name, fusing=None, resume=None, **settings):
         trainer = new_trainer(name, **settings)
@@ -174,6 +211,16 @@ def under_transformers():
     assert_follows(train("back to stock", None, "sharded"), theirs)
     assert_follows(train("by hand", {}, by_hand=True), theirs)
     assert_follows(train("unclipped", shard, max_grad_norm=0), train("free", max_grad_norm=0))
+
+    with pytest.raises(ValueError, match=r"Averaging is not.*elementwise=True.*FusionCallback"):
+        train("not vouched for", shard, kind=Averaging)
+    ours = train("vouched for", {**shard, "elementwise": True}, kind=Averaging)
+    assert_follows(ours, theirs := train("averaging", kind=Averaging))
+    before = ours.model.layers[0].weight.clone()
+    for trainer in (ours, theirs):
+        trainer.evaluate(DATA)  # which calls the optimizer's eval() through Accelerate's wrapper
+    assert not torch.equal(ours.model.layers[0].weight, before)
+    assert_same(ours.model.state_dict(), theirs.model.state_dict())
 
     with pytest.raises(RuntimeError, match=r"wrapped twice.*FusionCallback"):
         train("no callback", by_hand=True)

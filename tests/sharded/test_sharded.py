@@ -289,22 +289,10 @@ def test_nobody_can_use_a_partly_reduced_gradient():
         trainers.sharded.step()
 
 
-class Lars(optim.SGD):
-    @torch.no_grad()
-    def step(self):
-        for parameter in self.param_groups[0]["params"]:
-            parameter.grad *= parameter.norm() / parameter.grad.norm()
-        super().step()
-
-
 @on_ranks(2)
 def test_what_is_refused_leaves_the_model_as_it_was():
     model = arfuse.FusedDDP(TiedLanguageModel(tied=False, sparse=True))
     matrices = [model.module.head.weight]
-    muon = [optim.Muon] if hasattr(optim, "Muon") else []  # new in torch 2.9
-    for kind in (*muon, optim.Adafactor, optim.LBFGS, optim.SparseAdam, Lars):
-        with pytest.raises(ValueError, match=f"{kind.__name__} does not .*ZeroRedundancyOptimizer"):
-            arfuse.ShardedOptimizer(model, kind, matrices, lr=0.0 if kind is Lars else 0.1)
     for params in (None, [nn.Parameter(torch.ones(3))]):
         with pytest.raises(ValueError, match="second, plain optimizer"):
             arfuse.ShardedOptimizer(model, optim.SGD, params)

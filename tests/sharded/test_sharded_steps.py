@@ -7,6 +7,7 @@ import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from test_checkpoints import assert_same_state
+from test_other_optimizers import vouched
 from torch import nn, optim
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim.optimizer import (
@@ -157,7 +158,7 @@ class AssignsData(optim.SGD):
 
 @on_ranks(2, 3, gpu=True)
 def test_an_optimizer_that_assigns_to_data():
-    trainers = Trainers(mlp(), AssignsData, overlap=True, lr=0.1)
+    trainers = vouched(mlp(), AssignsData, overlap=True, lr=0.1)
     trainers.train(4)
     assert trainers.in_flight() == 8
     trainers.assert_same_weights()
@@ -283,7 +284,7 @@ class FailsAfterUpdating(optim.SGD):
 
 @on_ranks(2, gpu=True)
 def test_an_update_that_raises_leaves_the_same_weights_on_every_rank():
-    trainers = Trainers(mlp(), FailsAfterUpdating, lr=0.5)
+    trainers = vouched(mlp(), FailsAfterUpdating, lr=0.5)
     trainers.backward()
     for _, optimizer in trainers:
         optimizer.param_groups[0]["fails"] = True
@@ -301,5 +302,5 @@ def test_training_through_a_second_wrapper_is_refused():
     for _ in range(5):
         with pytest.raises(RuntimeError, match="wrapped twice"):
             optimizer.step()
-    with pytest.raises(ValueError, match="same overlap"):
+    with pytest.raises(ValueError, match="differ in overlap"):
         arfuse.ShardedOptimizer(arfuse.FusedDDP(mlp()), optim.SGD, overlap=dist.get_rank() == 0)

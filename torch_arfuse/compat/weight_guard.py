@@ -7,8 +7,11 @@ are gone once the weight is there, so a settled read costs nothing.
 """
 
 import contextlib
+import functools
+import importlib
+import inspect
 import threading
-from collections.abc import Callable, Iterable, Iterator, MutableMapping, Sequence
+from collections.abc import Callable, ItemsView, Iterable, Iterator, MutableMapping, Sequence
 from typing import Any
 
 import torch
@@ -21,20 +24,41 @@ from .tracing import not_compiled
 _guards: dict[int, Callable[[], None]] = {}
 lock = threading.RLock()
 """Held while a weight lands, and while a guard goes up or comes down."""
-_this_thread = threading.local()
+_ZERO_GRAD = nn.Module.zero_grad.__code__
+weights_unread = contextlib.nullcontext
 
 
 class Memory:
     """The memory of one weight, of which the caller keeps ``views`` other tensors."""
 
     def __init__(self, weight: Tensor, views: int) -> None:
-        self._storage = weight.untyped_storage()
-        self._key, self._users = self._storage._cdata, _USERS_OF_A_LONE_TENSOR + views
+        self._weight, self._views = weight, views
         self._is_shared = weight.is_cpu and weight.is_shared()
 
     def has_alias(self) -> bool:
         """Say whether a further tensor, an array or a process shares it, unseen by a guard."""
-        return self._is_shared or torch._C._storage_Use_Count(self._key) != self._users
+        lone = users_of_a_lone_tensor()
+        return lone is None or self._is_shared or storage_users(self._weight) != lone + self._views
+
+
+@functools.cache
+def users_of_a_lone_tensor() -> int | None:
+    """Try on a toy that torch shows the reads that go round a guard. None if it does not.
+
+    Those are reads through an alias, which ``storage_users`` counts, and in compiled code.
+    """
+    try:
+        importlib.import_module("torch._dynamo.convert_frame").FRAME_COUNTER  # noqa: B018
+        toy, assigned = nn.Parameter(torch.zeros(2, device="cpu")), torch.zeros(0, device="cpu")
+        lone = storage_users(toy)
+        assigned.data = toy.data[:1].data
+        aliases = [assigned, toy.data, toy.detach(), toy.data[1:].data, toy.data.numpy()]
+        del assigned
+        while aliases and storage_users(toy) == lone + len(aliases):
+            aliases.pop()
+        return lone if not aliases and storage_users(toy) == lone else None
+    except (AttributeError, ImportError, TypeError):
+        return None
 
 
 class Guard:
@@ -89,14 +113,12 @@ def wait_for_all() -> None:
             next(iter(_guards.values()))()
 
 
-@contextlib.contextmanager
-def weights_unread() -> Iterator[None]:
-    """Let code go through the parameters without waiting, if it only needs their gradients."""
-    _this_thread.unread = True
-    try:
-        yield
-    finally:
-        _this_thread.unread = False
+def _in_zero_grad() -> bool:
+    """Say whether ``Module.zero_grad`` is asking, which reads gradients and no weights."""
+    frame = inspect.currentframe()
+    while frame and frame.f_code is not _ZERO_GRAD:
+        frame = frame.f_back
+    return frame is not None
 
 
 class _AwaitedParameter(nn.Parameter):
@@ -131,10 +153,11 @@ class _AwaitedTable(MutableMapping[str, Any]):
         self.real, self.guards = real, 0
 
     def __getitem__(self, name: str) -> Any:
-        weight = self.real[name]
-        if not getattr(_this_thread, "unread", False):
-            wait_for(weight)
+        wait_for(weight := self.real[name])
         return weight
+
+    def items(self) -> ItemsView[str, Any]:
+        return self.real.items() if _in_zero_grad() else super().items()
 
     def __setitem__(self, name: str, value: Any) -> None:
         wait_for(self.real.get(name))
@@ -158,6 +181,3 @@ class _AwaitedTable(MutableMapping[str, Any]):
 
     def copy(self) -> dict[str, Any]:
         return dict(self.items())
-
-
-_USERS_OF_A_LONE_TENSOR = storage_users(torch.zeros(1, device="cpu"))

@@ -24,7 +24,7 @@ class FusionCallback(TrainerCallback):  # type: ignore[misc]
     """Attaches to the DDP that the Trainer builds when training begins.
 
     With ``shard_optimizer=True``, the optimizer that the Trainer builds is a ``ShardedOptimizer``,
-    to which ``overlap`` is passed. One that the Trainer is given works too.
+    to which ``elementwise`` and ``overlap`` are passed. One that the Trainer is given works too.
     """
 
     def __init__(
@@ -33,6 +33,7 @@ class FusionCallback(TrainerCallback):  # type: ignore[misc]
         config: Config | None = None,
         *,
         shard_optimizer: bool = False,
+        elementwise: bool = False,
         overlap: bool = False,
     ) -> None:
         if isinstance(uncompiled(trainer.model), DistributedDataParallel):
@@ -40,11 +41,13 @@ class FusionCallback(TrainerCallback):  # type: ignore[misc]
                 "the Trainer would wrap this DDP a second time: give it the module itself, as in "
                 "Trainer(model=ddp.module)"
             )
-        if overlap and not shard_optimizer:
-            raise ValueError("overlap=True is a setting of shard_optimizer=True: pass both")
+        self._sharding = {"elementwise": elementwise, "overlap": overlap}
+        for name, value in self._sharding.items():
+            if value and not shard_optimizer:
+                raise ValueError(f"{name}=True is a setting of shard_optimizer=True: pass both")
         self._trainer = trainer
         self._config = config
-        self._shard_optimizer, self._overlap = shard_optimizer, overlap
+        self._shard_optimizer = shard_optimizer
         self.fusion: Fusion | None = None
         """None until training begins, and if the Trainer does not use DDP."""
         # No callback runs at these three points.
@@ -111,7 +114,7 @@ class FusionCallback(TrainerCallback):  # type: ignore[misc]
         kind, settings = trainer.optimizer_cls_and_kwargs or trainer.get_optimizer_cls_and_kwargs(
             trainer.args, trainer.model
         )
-        sharded_kind = _sharded_class(trainer.model_wrapped, kind, self._overlap)
+        sharded_kind = _sharded_class(trainer.model_wrapped, kind, self._sharding)
         with overridden(trainer, "optimizer_cls_and_kwargs", (sharded_kind, dict(settings))):
             return create(*args, **kwargs)
 
@@ -136,13 +139,13 @@ class FusionCallback(TrainerCallback):  # type: ignore[misc]
         return sharded.clip_grad_norm_(max_norm, norm_type, parameters=parameters)
 
 
-def _sharded_class(model: Module, kind: Any, overlap: bool) -> type[ShardedOptimizer]:
+def _sharded_class(model: Module, kind: Any, settings: dict[str, bool]) -> type[ShardedOptimizer]:
     """Return a class that is built as ``kind`` is. The Trainer takes no other callable for one."""
     if not (isinstance(kind, type) and issubclass(kind, Optimizer)):
         raise TypeError(f"shard_optimizer=True needs an optimizer class, and {kind} is a factory")
 
     class Sharded(ShardedOptimizer):
         def __init__(self, params: Iterable[Any], **defaults: Any) -> None:
-            super().__init__(model, kind, params, overlap=overlap, **defaults)
+            super().__init__(model, kind, params, **settings, **defaults)
 
     return Sharded

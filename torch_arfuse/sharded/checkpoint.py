@@ -2,27 +2,29 @@
 
 import copy
 import copyreg
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from multiprocessing.reduction import ForkingPickler
 from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
+from torch.optim import Optimizer
 
 from .. import compat
 from ..comm.peers import Peers
 from ..payloads.shares import share_of
-from .updater import ParamGroup, State, Updater, is_per_element
+from .states import State, is_per_element, share_size
+from .updater import Updater
 
 VERSION = 1
 VERSION_KEY = "arfuse_version"
 """In each parameter group, since torch's helpers keep nothing else beside the state."""
-_STEPPED = "arfuse_stepped"
+STEPPED = "arfuse_stepped"
 
 
 class Translator:
-    """Converts a parameter's state between live and stored. ``blank`` is from a rehearsal."""
+    """Converts a parameter's state between live and stored. ``blank`` is the state's form."""
 
     def __init__(self, peers: Peers) -> None:
         self._peers = peers
@@ -40,8 +42,8 @@ class Translator:
         """
         from torch.distributed.tensor import DTensor, Shard  # slow to import
 
-        size = len(self._share(parameter))
-        stored = {_STEPPED: torch.tensor(bool(state), device="cpu")}
+        size = share_size(parameter, self._peers.rank, self._peers.size)
+        stored = {STEPPED: torch.tensor(bool(state), device="cpu")}
         for key, value in (state or copy.deepcopy(blank)).items():
             if is_per_element(key, value, blank):
                 if not state:
@@ -59,14 +61,21 @@ class Translator:
         return stored
 
     def live(self, stored: State, name: str, parameter: Tensor, blank: State) -> State:
-        if not stored.get(_STEPPED, True):
+        if not stored.get(STEPPED, True):
             return {}
+        if stored.keys() == {STEPPED}:
+            raise ValueError(
+                f"the checkpoint has state for {name}, but torch.distributed.checkpoint loads "
+                "only entries that exist, and this optimizer makes them in its first step. Load "
+                "with get_state_dict and set_state_dict from "
+                "torch.distributed.checkpoint.state_dict, which take that step."
+            )
         return {
             key: self._own(value, f"{key!r} of {name}", parameter)
             if is_per_element(key, value, blank)
             else value
             for key, value in stored.items()
-            if key != _STEPPED
+            if key != STEPPED
         }
 
     def _own(self, value: Tensor, what: str, parameter: Tensor) -> Tensor:
@@ -86,7 +95,7 @@ class Translator:
                 f"{what} is not the share of rank {peers.rank} of {peers.size}. Save and load "
                 "through torch.distributed.checkpoint, which hands each rank its own."
             )
-        return value.to_local()
+        return value.to_local().detach()
 
     def _share(self, tensor: Tensor) -> Tensor:
         return share_of(tensor, self._peers.rank, self._peers.size)
@@ -105,22 +114,23 @@ def by_number(states: Mapping[Any, State]) -> dict[Any, State]:
     """Merge the keys ``3`` and ``"3"``: a load puts what is not a tensor under the latter."""
     merged: dict[Any, State] = {}
     for key, state in states.items():
-        merged.setdefault(int(key) if str(key).isdigit() else key, {}).update(state)
+        key = int(key) if str(key).isdigit() else key
+        merged[key] = {**merged.get(key, {}), **state} if isinstance(state, Mapping) else state
     return merged
 
 
-def whole_states(
-    updater: Updater, groups: Sequence[ParamGroup], states: Mapping[Tensor, State]
-) -> dict[Tensor, State]:
+def whole_states(updater: Updater, outer: Optimizer) -> dict[Any, State]:
     """Gather each parameter's state to the CPU, one tensor at a time. A collective."""
-    gathered, whole = {}, updater.whole
-    for _, parameter, blank in updater.blank_states(groups, groups):
-        if parameter not in states:
+    blanks = updater.agreed_blank_states(outer)
+    gathered = {k: copy_to_cpu(v) for k, v in outer.state.items() if not isinstance(k, Tensor)}
+    for parameter in updater.parameters_in(outer.param_groups).values():
+        if parameter not in outer.state:
             continue
-        gathered[parameter] = state = dict(states[parameter])
+        gathered[parameter] = state = dict(outer.state[parameter])
+        blank, whole = blanks[id(parameter)], id(parameter) in updater.whole
         for key, value in sorted(state.items()):
             if is_per_element(key, value, blank):
-                flat = value if parameter in whole else updater.gather(value, parameter)
+                flat = value if whole else updater.gather(value, parameter)
                 # In the parameter's memory format, which fused optimizers rely on.
                 with compat.without_subclass_hooks():
                     state[key] = torch.empty_like(parameter, dtype=flat.dtype, device="cpu")

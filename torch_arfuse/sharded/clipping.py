@@ -11,7 +11,6 @@ from .gradient_guard import change_alike, clamp_
 from .sharding import Sharding
 
 
-@torch.no_grad()
 def clip_by_global_norm_(
     sharding: Sharding,
     parameters: Sequence[Tensor],
@@ -45,7 +44,6 @@ def clip_by_global_norm_(
     return norm
 
 
-@torch.no_grad()
 def clip_by_value_(sharding: Sharding, parameters: Sequence[Tensor], limit: float) -> None:
     """Clamp each element of the mean gradients to ``[-limit, limit]``. Local."""
     gradients = [p.grad for p in parameters if p.grad is not None]

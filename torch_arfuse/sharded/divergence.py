@@ -1,36 +1,18 @@
-"""Finding the weights that differ between the ranks.
+"""Checksums, with which the ranks compare their weights.
 
 DDP never makes weights equal again. If forward changes one in place, as an embedding's ``max_norm``
 does, each rank goes on from its own values. Torch does not count a write through ``.data``, so only
 the values can tell, and every step compares them.
 """
 
-from collections.abc import Sequence
-
 import torch
 from torch import Tensor
 
 from .. import compat
-from ..comm.peers import Peers
-from .gradient_guard import PartlyReduced
 
 _WORDS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _COLUMNS = 1021  # a prime, so that it lines up with no layer's width
 _MULTIPLIER = 0x2545F4914F6CDD1D
-
-
-def differing(weights: Sequence[Tensor], peers: Peers) -> list[bool]:
-    """Say of each weight whether the ranks' checksums of it differ. A collective.
-
-    A gradient that was not reduce-scattered counts with its weight.
-    """
-    if peers.size == 1 or not weights:
-        return [False] * len(weights)
-    own = checksums([[weight, *_ordinary_gradient(weight)] for weight in weights])
-    everyone = own.new_empty(peers.size * len(own))
-    compat.all_gather_single(everyone, own, group=peers.group)
-    sums = everyone.cpu().view(peers.size, -1)
-    return (sums != sums[0]).any(0).tolist()
 
 
 def checksums(groups: list[list[Tensor]]) -> Tensor:
@@ -46,11 +28,6 @@ def checksums(groups: list[list[Tensor]]) -> Tensor:
         words *= _MULTIPLIER
     lengths = [sum(map(len, digest)) for digest in digests]
     return torch.stack([part.sum() for part in words.split_with_sizes(lengths)])
-
-
-def _ordinary_gradient(weight: Tensor) -> list[Tensor]:
-    gradient = weight.grad
-    return [] if gradient is None or isinstance(gradient, PartlyReduced) else [gradient]
 
 
 def _digest(tensor: Tensor) -> list[Tensor]:

@@ -42,7 +42,7 @@ class Gatherer:
         channel: Channel,
         overlap: bool,
     ) -> None:
-        self.overlap = overlap and peers.size > 1
+        self.overlap = overlap and peers.size > 1 and bool(weights)
         self.plan: Plan | None = None
         """None until a forward has been watched. Till then, nothing overlaps."""
         self.encoding = RAW
@@ -65,6 +65,9 @@ class Gatherer:
         self._forwards = 0
         self._reads: FirstReads | None = None
         self._arrivals: list[Arrival] = []
+        if self.overlap and weight_guard.users_of_a_lone_tensor() is None and peers.rank == 0:
+            cause = f"torch {torch.__version__} does not show who else may read a weight"
+            announce(logging.WARNING, f"overlap=True has no effect, because {cause}")
         if self.overlap:
             _land_before_fork_and_exit()
 

@@ -13,9 +13,9 @@ class Weight:
     They are aliases through ``.data``, so a change to them leaves the weight's version as it is.
     """
 
-    def __init__(self, name: str, parameter: Tensor, peers: Peers) -> None:
+    def __init__(self, name: str, parameter: Tensor, peers: Peers, whole: bool) -> None:
         self.name, self.parameter, self._peers = name, parameter, peers
-        self.whole = False
+        self.whole = whole
         """Whether it is no longer shared out. Its state is flat all the same."""
         self.stand_in = parameter.new_empty(0).requires_grad_()
         """The inner optimizer's parameter: this rank's share of the weight."""
@@ -24,7 +24,7 @@ class Weight:
     def cut(self) -> None:
         """Make the views afresh, as when the parameter has been given other memory."""
         self.values = values = self.parameter.data
-        self.address, self.stride = values.data_ptr(), values.stride()
+        self._address, self._stride = values.data_ptr(), values.stride()
         self.is_contiguous = values.is_contiguous()
         self.rows = shares.rows_of(values, self._peers.rank, self._peers.size)
         """Where a gather writes the shares, if it can write them in place."""
@@ -33,6 +33,10 @@ class Weight:
         self.memory = weight_guard.Memory(values, views)
         if not self.is_contiguous:
             self._drop_copy()
+
+    def has_moved(self) -> bool:
+        parameter = self.parameter
+        return parameter.data_ptr() != self._address or parameter.stride() != self._stride
 
     def load(self) -> None:
         """Give the stand-in the weight's present values. It is a copy unless ``is_contiguous``."""
