@@ -140,7 +140,7 @@ def test_what_cannot_be_sharded_is_refused_even_with_the_users_word():
 
     overriding = {
         rf"its own {name}\(\)": type("Mine", (optim.SGD,), {name: lambda self: None})
-        for name in ("state_dict", "load_state_dict", "zero_grad")
+        for name in ("state_dict", "load_state_dict", "zero_grad", "clip_grad_norm_")
     }
     for cause, kind in {
         "Adafactor cannot be sharded": lambda groups, lr: optim.Adafactor(groups),

@@ -7,6 +7,7 @@ from test_checkpoints import assert_same_state
 from test_other_optimizers import vouched
 from torch import nn, optim
 
+import torch_arfuse as arfuse
 from ranks import device, on_ranks
 from trainers import Trainers
 from twins import assert_close, mlp
@@ -72,6 +73,25 @@ def test_a_parameter_that_comes_back_has_its_state():
     for (_, optimizer), parameters in zip(trainers, removed, strict=True):
         optimizer.param_groups[0]["params"] += parameters
     trainers.train(2)
+    trainers.assert_same_weights()
+
+
+@on_ranks(2, gpu=True)
+def test_another_optimizer_takes_over_a_removed_parameter():
+    trainers = Trainers(mlp(2), overlap=True)
+    trainers.train(3)
+    theirs, ours = ([o.param_groups[0]["params"].pop()] for _, o in trainers)
+    others = (
+        optim.SGD(theirs, 0.1),
+        arfuse.ShardedOptimizer(trainers.fused, optim.SGD, ours, lr=0.1),
+    )
+    for _ in range(4):
+        for model, _ in trainers:
+            model.zero_grad()
+        trainers.backward()
+        for optimizer in others:
+            optimizer.step()
+        trainers.update()
     trainers.assert_same_weights()
 
 

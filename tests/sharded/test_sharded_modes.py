@@ -45,6 +45,10 @@ def test_every_call_inside_a_mode(mode):
         trainers.sharded = sharded = arfuse.ShardedOptimizer(
             trainers.fused, optim.AdamW, overlap=True, lr=0.01, eps=1e-3
         )
+    if mode == "meta":  # in older torch, Adam itself would put its step count there
+        trainers.step()
+        for model, _ in trainers:
+            model.zero_grad()
     for step in range(8):
         trainers.backward()
         nn.utils.clip_grad_value_(trainers.stock.parameters(), 0.02)

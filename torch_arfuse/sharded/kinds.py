@@ -26,13 +26,21 @@ _UNSHARDABLE = {
     "Muon": "orthogonalises whole matrices",
     "SparseAdam": "takes only sparse gradients",
 }
+_REPLACED = (
+    "clip_grad_norm_",
+    "clip_grad_value_",
+    "full_state_dict",
+    "load_state_dict",
+    "state_dict",
+    "zero_grad",
+)
 _INSTEAD = (
-    "Use it as a plain optimizer. If it only needs each parameter whole, torch's "
+    "use it as a plain optimizer. If it only needs each parameter whole, torch's "
     "ZeroRedundancyOptimizer can shard it."
 )
 
 
-def check_class(factory: Callable[..., optim.Optimizer], elementwise: bool) -> None:
+def check_class(factory: Callable[..., object], elementwise: bool) -> None:
     """Raise unless torch, or else the user, vouches for what ``factory`` builds."""
     while type(factory) is functools.partial:
         factory = factory.func
@@ -47,7 +55,7 @@ def check_class(factory: Callable[..., optim.Optimizer], elementwise: bool) -> N
     for known, reason in _UNSHARDABLE.items():
         if getattr(optim, known, None) in getattr(factory, "__mro__", ()):
             raise ValueError(
-                f"{name} cannot be sharded, even with elementwise=True: it {reason}. {_INSTEAD}"
+                f"{name} cannot be sharded, even with elementwise=True: it {reason}, so {_INSTEAD}"
             )
     if not elementwise and factory not in ELEMENTWISE:
         raise ValueError(
@@ -58,7 +66,7 @@ def check_class(factory: Callable[..., optim.Optimizer], elementwise: bool) -> N
             "wrong, with no error, if the optimizer uses a shape, or a norm, mean or other "
             "statistic of several elements, as LAMB, LARS, Prodigy and D-Adaptation do. If "
             f"{name} is element-wise, pass elementwise=True to ShardedOptimizer, or to "
-            f"FusionCallback under Hugging Face's Trainer. If it is not: {_INSTEAD}"
+            f"FusionCallback under Hugging Face's Trainer. If it is not, {_INSTEAD}"
         )
 
 
@@ -68,8 +76,9 @@ def check_instance(optimizer: object) -> None:
     if not isinstance(optimizer, optim.Optimizer):
         raise TypeError(f"ShardedOptimizer needs a torch.optim.Optimizer, not a {kind.__name__}")
     check_class(kind, elementwise=True)
-    for name in ("state_dict", "load_state_dict", "zero_grad"):
-        if getattr(getattr(optimizer, name), "__func__", None) is not vars(optim.Optimizer)[name]:
+    for name in _REPLACED:
+        method = getattr(optimizer, name, None)
+        if getattr(method, "__func__", method) is not vars(optim.Optimizer).get(name):
             raise TypeError(
                 f"{kind.__name__} has its own {name}(), which ShardedOptimizer could not call, "
                 "because no rank holds the whole state or gradients. Use it as a plain optimizer."

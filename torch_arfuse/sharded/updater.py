@@ -235,8 +235,8 @@ class Updater:
                 "flat shares. Give ShardedOptimizer the groups, or edit its param_groups."
             )
         for group, inner in zip(groups, self.inner.param_groups, strict=True):
-            for key in settings_of(group).keys() - inner.keys():
-                del group[key]
+            for deleted in settings_of(group).keys() - inner.keys():
+                del group[deleted]
             group.update(settings_of(inner))
             self._groups[id(group)] = group, inner
 
