@@ -22,7 +22,7 @@ import cuda_standin
 from shared_gpu import share_gpu
 
 COLLECTIVE_TIMEOUT = timedelta(seconds=60)
-TEST_TIMEOUT_S = 240
+TEST_TIMEOUT_S = 40
 MOST_RANKS = 8
 _excused = set()
 
@@ -155,6 +155,7 @@ def _serve(pipe, rank, backend):
         torch.backends.cudnn.allow_tf32 = False
     while True:
         world, store, module, name, kwargs = pipe.recv()
+        faulthandler.dump_traceback_later(TEST_TIMEOUT_S - 5)
         try:
             body = getattr(importlib.import_module(module), name).__wrapped__
             dist.init_process_group(backend, store, COLLECTIVE_TIMEOUT, world, rank)
@@ -168,3 +169,4 @@ def _serve(pipe, rank, backend):
             pipe.send(None)
         except BaseException:
             pipe.send(traceback.format_exc())
+        faulthandler.cancel_dump_traceback_later()

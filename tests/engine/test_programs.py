@@ -108,11 +108,11 @@ def run_step(wrappers, which, step, x, choices, syncs):
 
 
 def stock_can_run(launches):
-    """Gloo needs one order in each process group, and NCCL one across them all."""
+    """NCCL needs one order of all launches. Gloo needs one in each group, and one of the waits."""
     if device().type == "cpu":
-        launches = sorted(launches, key=lambda launch: launch[0])
-    everyone = from_every_rank(launches)
-    return all(theirs == launches for theirs in everyone)
+        waits = [launch for launch in launches if "talk" in str(launch)]
+        launches = sorted(launches, key=lambda launch: launch[0]) + waits
+    return all(theirs == launches for theirs in from_every_rank(launches))
 
 
 @pytest.mark.parametrize("first_seed", [0, 8, 16])

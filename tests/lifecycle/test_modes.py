@@ -87,7 +87,7 @@ def test_dynamo_around_forward_and_backward_sees_none_of_our_code(plan):
         loss_of(model(x)).backward()
 
     torch._dynamo.reset()
-    twins = Twins(Language(tied=True), PLANS[plan], **TINY_BUCKETS)
+    twins = Twins(Language(tied=True), PLANS[plan])
     compiled, fusion = torch.compile(step, backend="eager"), twins.fused.fusion
     with mock.patch.object(convert_frame, "_compile", wraps=convert_frame._compile) as compiling:
         for _ in range(40):

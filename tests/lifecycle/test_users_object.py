@@ -1,5 +1,6 @@
 """The DDP stays what it was: its methods, its attributes, its reducer and the hooks around that."""
 
+import contextlib
 import copy
 import pickle
 from functools import partial
@@ -70,7 +71,9 @@ def test_the_reducer_can_be_kept_or_passed_to_forward(planner, finds_unused, kep
         for model in twins:
             model.zero_grad()
             prepare = from_the_start[model] if kept else model.reducer.prepare_for_backward
-            model(x, prepare, finds_unused)
+            # Otherwise DDP prepares a second backward, and then cannot rebuild its buckets.
+            with contextlib.nullcontext() if finds_unused else model.no_sync():
+                model(x, prepare, finds_unused)
         twins.assert_same_gradients()
 
 

@@ -139,9 +139,9 @@ SAME = {
     "-J wrapped": "\r\n".join(textwrap.wrap(report(), 80, drop_whitespace=False)),
     "-J twice": report() + report(),
     "-J below its table": RUN + report(),
-    "harmless options": f"{COMMAND} -z 0 -m 1 -G 0 -a 3 -R 0 -c 1 -n 50 | grep -m 99 .\n{RUN}",
+    "harmless options": f"{COMMAND} -z 0 -m 1 -G 5 -a 3 -R 1 -c 1 -n 50 | grep -m 99 .\n{RUN}",
     "an option given twice": f"{COMMAND} -z 1 -z 0\n{RUN}",
-    "the launcher's options": f"srun -J all_reduce_perf -G 16 ./all_reduce_perf -b 8\n{RUN}",
+    "the launcher's options": f"srun -J all_reduce_perf -C 16 ./all_reduce_perf -b 8\n{RUN}",
     "another program's options": f"$ ./all_gather_perf -z 1\n{rows(**SCATTER)}{RUN}",
     "an aborted -z 1": f"{COMMAND} -z 1\n{blocking('').partition('#    ')[0]}{COMMAND}\n{RUN}",
     "before a -z 1 that has no output": f"{RUN}{COMMAND} -z 1\n",
@@ -210,8 +210,6 @@ REFUSED = {
     "-z 1 on a continued line": (f"{COMMAND} \\\n>  -g 1 \\\n  -z 1\n{RUN}", "made with -z 1"),
     "-z 1 on a long line": (f"mpirun {'-x A=1 ' * 300} all_reduce_perf -z 1\n{RUN}", "-z 1"),
     "-z 1 in a list": (f"Running ['all_reduce_perf', '-b', '8', '-z', '1']\n{RUN}", "-z 1"),
-    "-G": (RUN.replace("graph: 0", "graph: 5"), "made with -G 5"),
-    "-G -J": (report(graph=5), "made with -G 5"),
     "-u": (RUN.replace("unalign: 0", "unalign: 1"), "made with -u 1"),
     "-J of two settings": (report() + report().replace("10757.42", "20757.42"), "disagree"),
     "with a profile": (RUN + '{"format": "torch_arfuse.links"}', "profile and nccl-tests"),
@@ -242,8 +240,8 @@ def test_a_refusal_is_one_line_with_the_cause(load, form):
 @pytest.mark.parametrize(
     ("given", "named"),
     [
-        *((each, each) for each in ("-z 1", "-z 2", "-z 3", "-C 1", "-m 4", "-G 1", "-a 2")),
-        *((each, each) for each in ("-R 1", "-R 2 -D 1", "-R 2 -H 1", "-u 3")),
+        *((each, each) for each in ("-z 1", "-z 2", "-z 3", "-C 1", "-m 4", "-a 2")),
+        *((each, each) for each in ("-D 1", "-H 1", "-u 3")),
         *((each, "-z 1") for each in ("-z1", "--blocking 1", "--blocking=1", "--block 1")),
     ],
 )

@@ -69,8 +69,6 @@ def test_every_call_inside_a_mode(mode):
 @on_ranks(2, gpu=True)
 def test_a_compiled_function_that_holds_the_whole_step():
     trainers = Trainers(mlp(2), overlap=True)
-    while not trainers.fused.fusion.settled:
-        trainers.step()
 
     @torch.compile(backend="eager")
     def train(x):

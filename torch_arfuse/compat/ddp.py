@@ -14,6 +14,7 @@ from torch import Tensor
 from torch.futures import Future
 from torch.nn.parallel import DistributedDataParallel
 
+from .autograd import accumulator, will_run
 from .handle import ReducerFollower, ReducerHandle
 from .hook_order import HookOrder
 from .reducer import Buckets, exact_reducer
@@ -271,7 +272,9 @@ class DdpInternals:
             for index, parameter in enumerate(self.parameters):
                 if parameter.grad is not None:  # perhaps from a backward under no_sync
                     self.handle.present._autograd_hook(index)
-        if awaiting_backward:
+        if awaiting_backward and self.finds_unused:
+            _prepare_when_backward_begins(self.handle, self.parameters)
+        elif awaiting_backward:
             self.handle.present.prepare_for_backward([])
 
     @contextlib.contextmanager
@@ -327,6 +330,22 @@ def is_bypassed(ddp: DistributedDataParallel) -> bool:
 def original_of(ddp: DistributedDataParallel) -> DistributedDataParallel | None:
     """Return the DDP of which Accelerate's regional compilation has made this shallow copy."""
     return vars(ddp).get("_orig_mod")
+
+
+def _prepare_when_backward_begins(handle: ReducerHandle, parameters: list[Tensor]) -> None:
+    """Forward's outputs are gone, so let the backward itself show which parameters it uses."""
+    nodes, reference = list(map(accumulator, parameters)), weakref.ref(handle)
+
+    @isolated
+    def prepare(_: object) -> None:
+        while hooks:
+            hooks.pop().remove()
+        with torch.enable_grad():
+            used = [p.view_as(p) for p, n in zip(parameters, nodes, strict=True) if will_run(n)]
+        if alive := reference():
+            alive.present.prepare_for_backward(used)
+
+    hooks = [node.register_prehook(prepare) for node in nodes]
 
 
 def _is_kept(ddp: DistributedDataParallel) -> bool:

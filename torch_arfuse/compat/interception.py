@@ -15,7 +15,6 @@ from torch.nn.parallel import DistributedDataParallel
 
 from .ddp import DdpInternals
 from .tracing import not_compiled
-from .weight_guard import weights_unread
 
 
 class Follower(Protocol):
@@ -85,10 +84,6 @@ class InterceptedDDP(DistributedDataParallel):
     def _get_ddp_logging_data(self) -> dict[str, Any]:
         now: dict[str, Any] = _stock(self, "_get_ddp_logging_data")()
         return fusion.internals.with_earlier_logs(now) if (fusion := fusion_of(self)) else now
-
-    def zero_grad(self, set_to_none: bool = True) -> None:
-        with weights_unread():
-            _stock(self, "zero_grad")(set_to_none)
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy trains as stock DDP: planning takes all ranks, and copying may take just one."""

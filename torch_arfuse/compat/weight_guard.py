@@ -6,7 +6,6 @@ sake of TorchScript functions and extensions, which take a tensor without asking
 are gone once the weight is there, so a settled read costs nothing.
 """
 
-import contextlib
 import functools
 import importlib
 import inspect
@@ -25,7 +24,6 @@ _guards: dict[int, Callable[[], None]] = {}
 lock = threading.RLock()
 """Held while a weight lands, and while a guard goes up or comes down."""
 _ZERO_GRAD = nn.Module.zero_grad.__code__
-weights_unread = contextlib.nullcontext
 
 
 class Memory:

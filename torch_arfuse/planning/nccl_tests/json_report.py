@@ -78,7 +78,6 @@ def _run(data: dict[str, Any]) -> Run:
         "C": int(any(timing.cpu_time is not None for _, timing in timed)),
         "m": config.aggregated_iterations,
         "z": int(config.blocking_collectives),
-        "G": config.graph,
         "u": config.unalign,
     }
     command = " ".join(["all_reduce_perf", *report.args[1:]])

@@ -18,11 +18,9 @@ _REFUSALS = {
     "C": _Refusal("report_cputime", {0}, "its times are the CPU's for launching, not the links'"),
     "m": _Refusal("agg_iters", {0, 1}, "that many allreduces share one latency"),
     "z": _Refusal("blocking", {0}, "each time includes a blocking wait or a barrier on the CPU"),
-    "G": _Refusal("cudagraph", {0}, "it times replays of a CUDA graph, which launch faster"),
     "a": _Refusal("average", {0, 1, 3}, "its times are those of the fastest rank"),
     "D": _Refusal("device_implementation", {0}, "it times its own kernel, and not NCCL's"),
     "H": _Refusal("host_rma_implementation", {0}, "it times its own transfers, and not NCCL's"),
-    "R": _Refusal("local_register", {0}, "its buffers were registered, and gradients are not"),
     "u": _Refusal("unalign", {0}, "its buffers were misaligned"),
 }
 
