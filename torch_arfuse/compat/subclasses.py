@@ -13,8 +13,8 @@ from .autograd import is_checkpoints
 _T = TypeVar("_T", bound=Tensor)
 
 
-def hollow(kind: type[_T], like: Any, stride: Sequence[int], refusal: str) -> _T:
-    """Make a tensor with no values. Native code that asks for its address gets ``refusal``."""
+def hollow(kind: type[_T], like: Any, stride: Sequence[int]) -> _T:
+    """Make a tensor with no values. Native code that asks for its address raises."""
     tensor: _T = Tensor._make_wrapper_subclass(  # type: ignore[assignment]
         kind,  # type: ignore[arg-type]
         like.shape,
@@ -22,8 +22,7 @@ def hollow(kind: type[_T], like: Any, stride: Sequence[int], refusal: str) -> _T
         dtype=like.dtype,
         device=like.device,
     )
-    with torch._C.DisableTorchFunctionSubclass():
-        torch._C._set_storage_data_ptr_access_error_msg(tensor.untyped_storage()._cdata, refusal)
+    torch._C._set_throw_on_mutable_data_ptr(tensor)
     return tensor
 
 

@@ -22,10 +22,6 @@ from .. import compat
 from .comm import Comm
 from .part import Part
 
-_NO_ADDRESS = (
-    "arfuse.deploy cannot give a compiled extension the address of a tensor that it may have cut. "
-    "Register the extension's function with torch.library.custom_op."
-)
 _serials = itertools.count()
 
 
@@ -104,7 +100,7 @@ class Proxy(Tensor):
         offset: int = 0,
     ) -> "Proxy":
         """Wrap ``value``. ``like`` has the whole tensor's shape, strides, dtype and device."""
-        self = compat.hollow(Proxy, like, like.stride, _NO_ADDRESS)
+        self = compat.hollow(Proxy, like, like.stride)
         self.handler, self.cut, self.serial, self.node = handler, cut, next(_serials), None
         self._link = self._linked_to = None
         self._hold(value, memory, offset)
