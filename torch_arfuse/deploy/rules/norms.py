@@ -33,8 +33,8 @@ def batch_norm(
     if running_mean is not None and running_var is not None:
         count = input.shape.numel() // input.shape[1]
         # Through .data, as torch's own kernel leaves their versions alone.
-        running_mean.data.lerp_(mean.to(running_mean.dtype), momentum)
-        running_var.data.lerp_((variance * count / (count - 1)).to(running_var.dtype), momentum)
+        running_mean.data.mul_(1 - momentum).add_(mean, alpha=momentum)
+        running_var.data.mul_(1 - momentum).add_(variance, alpha=momentum * count / (count - 1))
     return call.part(local, input.axis)
 
 
@@ -112,7 +112,7 @@ class _Normalise(torch.autograd.Function):
         share: float,
         eps: float,
     ) -> tuple[Tensor, ...]:
-        x = local.reshape(shape)
+        x = _reshaped(local, shape)
         own = torch.stack(
             torch.batch_norm_update_stats(x.to(weight.dtype), None, None, 0.0)
         ).double()
@@ -126,17 +126,18 @@ class _Normalise(torch.autograd.Function):
         ctx.mark_non_differentiable(mean, variance)
         ctx.set_materialize_grads(False)
         result = functional.batch_norm(x, mean, variance, weight, bias, False, 0.0, eps)
-        return result.reshape(local.shape).data, mean, variance  # a view could not be changed later
+        return _reshaped(result, local.shape).data, mean, variance  # a view can't be changed later
 
     @staticmethod
+    @compat.not_compiled
     @once_differentiable
     def backward(ctx: Any, grad: Tensor | None, *_: Tensor | None) -> tuple[Tensor | None, ...]:
         if grad is None:
             return (None,) * 8
         local, weight, mean, variance = ctx.saved_tensors
-        x, scale = local.reshape(ctx.shape), (variance + ctx.eps).rsqrt()
+        x, scale = _reshaped(local, ctx.shape), (variance + ctx.eps).rsqrt()
         direct, by_weight, by_bias = compat.batch_norm_backward(
-            grad.reshape(ctx.shape),
+            _reshaped(grad, ctx.shape),
             x,
             weight,
             mean,
@@ -153,7 +154,18 @@ class _Normalise(torch.autograd.Function):
         per_channel = (-1, *[1] * (x.ndim - 2))
         direct.addcmul_(x, slope.view(per_channel))
         direct.sub_((via_mean * scale + slope * mean).view(per_channel))
-        return None, direct.reshape(local.shape), by_weight, by_bias, None, None, None, None
+        return None, _reshaped(direct, local.shape), by_weight, by_bias, None, None, None, None
+
+
+def _reshaped(tensor: Tensor, shape: Any) -> Tensor:
+    """Reshape, and give a batch of one sample the stride that a larger batch has.
+
+    ``reshape`` gives it a smaller one, with which the CPU's kernel misreads channels-last tensors.
+    """
+    tensor = tensor.reshape(shape)
+    if len(tensor) > 1:
+        return tensor
+    return tensor.as_strided(tensor.shape, (tensor.numel(), *tensor.stride()[1:]))
 
 
 def _over_groups(rows: Tensor, group: int) -> Tensor:

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from ... import compat
 from ..part import Part, Range, Value, shares
 from ..registry import Call, rule
 from .rows import HEIGHT, as_result, by_rows, on_rows, pair
@@ -68,6 +69,7 @@ class _AddEdges(torch.autograd.Function):
         return rows
 
     @staticmethod
+    @compat.not_compiled
     def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, ...]:
         if grad is None:
             return None, None, None
@@ -120,13 +122,8 @@ def max_pool2d(
 ) -> Any:
     if not by_rows(call, input) or not call.result.is_floating_point():
         return NotImplemented
-    kernel, stride, padding = pair(kernel_size), pair(stride or kernel_size), pair(padding)
-    needs = _window(kernel[0], stride[0], padding[0], pair(dilation)[0])
-
-    def pool(rows: Tensor) -> Tensor:
-        return functional.max_pool2d(rows, kernel, stride, (0, padding[1]), dilation, ceil_mode)
-
-    return as_result(call, on_rows(call, input, needs, pool, fill=-math.inf))
+    options = kernel_size, stride or kernel_size, padding, dilation
+    return _pooled(call, input, lambda x: functional.max_pool2d(x, *options, ceil_mode), *options)
 
 
 @rule(functional.avg_pool2d, starts=True)
@@ -142,26 +139,30 @@ def avg_pool2d(
 ) -> Any:
     if not by_rows(call, input) or not call.result.is_floating_point():
         return NotImplemented
-    kernel, stride, padding = pair(kernel_size), pair(stride or kernel_size), pair(padding)
-    pool = partial(
-        functional.avg_pool2d,
-        kernel_size=kernel,
-        stride=stride,
-        padding=(0, padding[1]),
-        ceil_mode=ceil_mode,
-        count_include_pad=count_include_pad,
-        divisor_override=divisor_override,
-    )
-    local = on_rows(call, input, _window(kernel[0], stride[0], padding[0], 1), pool)
-    if divisor_override is None and (ceil_mode or (padding[0] and not count_include_pad)):
-        # We divided by whole windows, and the image's edge cuts some short.
-        tops = torch.arange(*call.comm.share(call.result.shape[HEIGHT]), device=local.device)
-        tops, counted = tops * stride[0] - padding[0], padding[0] if count_include_pad else 0
-        rows = (tops + kernel[0]).clamp(max=input.shape[HEIGHT] + counted) - tops.clamp(
-            min=-counted
-        )
-        local = local * (kernel[0] / rows.to(local.dtype))[:, None]
-    return as_result(call, local)
+    options = kernel_size, stride or kernel_size, padding
+
+    def pool(rows: Tensor) -> Tensor:
+        return functional.avg_pool2d(rows, *options, ceil_mode, count_include_pad, divisor_override)
+
+    return _pooled(call, input, pool, *options, 1)
+
+
+def _pooled(call: Call, input: Value, pool: Callable[[Tensor], Tensor], *options: Any) -> Part:
+    """Pool a block of rows as if it were an image, and drop the results at its false edges.
+
+    Torch's kernel then pads the true edges itself. No fill could stand in for that: the padding
+    never wins a maximum, even against minus infinity, and a mean may not count it.
+    """
+    kernel, stride, padding, dilation = (pair(option)[0] for option in options)
+    window, height = _window(kernel, stride, padding, dilation), input.shape[HEIGHT]
+    last_start = height - dilation * (kernel - 1) - 1  # a block holds a full window
+
+    def block(start: int, end: int) -> Range:
+        low, high = window(start, end)
+        return max(0, min(low, last_start)) // stride * stride, min(high, height)
+
+    low, _ = block(*call.comm.share(call.result.shape[HEIGHT]))
+    return as_result(call, on_rows(call, input, block, pool), low // stride)
 
 
 @rule(functional.pad)
