@@ -36,6 +36,15 @@ def image(*shape):
     return torch.randn(shape, generator=generator, dtype=torch.float64).to(device())
 
 
+def generator_states():
+    on_gpu = [torch.cuda.get_rng_state()] if device().type == "cuda" else []
+    return [torch.get_rng_state(), *on_gpu]
+
+
+def gradients(model):
+    return [p.grad for p in model.parameters()]
+
+
 def compare(alone, deployed, x, what=""):
     """Returns the kinds of collective that were inserted."""
     results = []
@@ -46,9 +55,8 @@ def compare(alone, deployed, x, what=""):
         output = model(given)
         output = getattr(output, "logits", output)
         (output * image(*output.shape)).sum().backward()
-        results.append(
-            [output, given.grad, [p.grad for p in model.parameters()], model.state_dict()]
-        )
+        state = model.state_dict(), generator_states()
+        results.append([output, given.grad, gradients(model), state])
     torch.testing.assert_close(*results[::-1], rtol=1e-8, atol=1e-8, msg=lambda m: f"{what}: {m}")
     return [(c.kind, c.operator) for c in deployed.info.collectives]
 

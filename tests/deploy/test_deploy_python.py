@@ -242,13 +242,21 @@ VIEWS_AND_COPIES = [
     lambda t: t.cumsum_(0),
     lambda t: t.add_(t.detach().amax()),
 ]
+CHANGES_OF_HISTORY = [
+    lambda t: t.detach(),
+    lambda t: (t + 1).detach_(),
+    lambda t: t.detach().add_(t + 1),
+    lambda t: t + t.detach().requires_grad_(),
+]
 
 
 def random_program(seed):
+    changes = VIEWS_AND_COPIES + CHANGES_OF_HISTORY * 2 * (seed % 2)
+
     def run(x):
         draws, tensors = random.Random(seed), [x]
         for _ in range(8):
-            tensors.append(draws.choice(VIEWS_AND_COPIES)(draws.choice(tensors[-3:])))
+            tensors.append(draws.choice(changes)(draws.choice(tensors[-3:])))
             if not tensors[-1].numel():
                 tensors.pop()
         return torch.cat([tensor.sin().flatten() for tensor in tensors])
@@ -334,8 +342,11 @@ def test_nobody_sees_a_partial_gradient():
         assert weight.grad is None
         if handle:
             handle.remove()
-    deployed.function = lambda y: (y.register_hook(print), y)[1]
-    with pytest.raises(arfuse.DeployError, match="register_hook would see only a part"):
+    deployed.function = lambda y: (y.sin(), y.retain_grad())[0]
+    with pytest.raises(arfuse.DeployError, match="retain_grad would see only a part"):
+        deployed(x)
+    deployed.function = lambda y: (dist.get_rank() and y.register_hook(print), y)[1]
+    with pytest.raises(arfuse.DeployError, match="same operators"):
         deployed(x)
     deployed.function = torch.tanh
     compare(alone, deployed, x.detach())

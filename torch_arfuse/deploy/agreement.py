@@ -4,13 +4,11 @@ The ranks compare notes before each collective of forward. So a rank that takes 
 raises, becomes an error on all of them, and never leaves one waiting.
 """
 
-import contextlib
 import hashlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable
 
 import torch
 import torch.distributed as dist
-from torch import Tensor
 
 from ..comm.peers import Peers
 from ..log import one_line
@@ -34,6 +32,8 @@ class Agreement:
     def restart(self) -> None:
         self._forget_operators()
         self._broken = False
+        self.diverged = False
+        """Whether a check has found a difference since the restart."""
 
     def _forget_operators(self) -> None:
         self._operators, self._count, self._latest = hashlib.sha256(), 0, "none"
@@ -49,9 +49,9 @@ class Agreement:
         if difference := self.difference(facts or {}):
             raise DeployError(difference)
 
-    def refuse(self, reason: str) -> None:
-        """Raise if any rank has a reason."""
-        self.check({reason: "here" if reason else ""})
+    def refuse(self, reason: str, facts: dict[str, str]) -> None:
+        """Raise if any rank has a reason, or if their facts differ."""
+        self.check({reason: "here" if reason else "", **facts})
         if reason:
             self._broken = True
             raise DeployError(reason)
@@ -75,6 +75,7 @@ class Agreement:
             self._broken = False
             return ""
         everyone = self._peers.gather(facts)
+        self.diverged = True
         self._forget_operators()
         for rule in dict.fromkeys(rule for theirs in everyone for rule in theirs):
             first, *others = (theirs.get(rule) or "nothing" for theirs in everyone)
@@ -84,26 +85,11 @@ class Agreement:
         return f"{_SAME_OPERATORS}."
 
 
-class Checksum:
-    """Sums up the bits of tensors, on their own device."""
-
-    def __init__(self, tensors: Sequence[Tensor] = ()) -> None:
-        self._sums: dict[torch.device, Tensor] = {}
-        for tensor in tensors:
-            self.add(tensor)
-
-    def add(self, tensor: Tensor) -> None:
-        if tensor.layout != torch.strided or tensor.is_meta or not tensor.numel():
-            return
-        flat = tensor.detach().resolve_conj().resolve_neg().reshape(-1)
-        flat = flat if flat.stride(0) == 1 else flat.clone(memory_format=torch.contiguous_format)
-        words = flat.view(torch.int32 if flat.itemsize >= 4 else torch.uint8)
-        # Each place has its own odd factor, so that a change of order shows too.
-        total = torch.arange(1, 2 * len(words), 2, device=words.device).mul_(words).sum()
-        self._sums[words.device] = total + 3 * self._sums.get(words.device, 0)
-
-    def __str__(self) -> str:
-        return f"checksum {sum(map(int, self._sums.values())) % 2**64:x}"
+def take_rank_0s(tensors: Iterable[torch.Tensor], peers: Peers) -> None:
+    for tensor in tensors:
+        value = tensor.detach().contiguous()
+        dist.broadcast(value, group=peers.group, group_src=0)
+        tensor.data.copy_(value)
 
 
 def generators(device: torch.device) -> list[torch.Generator]:
@@ -111,20 +97,11 @@ def generators(device: torch.device) -> list[torch.Generator]:
     return [torch.default_generator, *on_gpu]
 
 
-@contextlib.contextmanager
-def rank_0s_randomness(peers: Peers) -> Iterator[None]:
-    """Draw from rank 0's generators, which move on as one process's would.
-
-    The generators of the other ranks are left as they were.
-    """
+def take_rank_0s_generators(peers: Peers) -> None:
+    """Put every rank's generators in the state of rank 0's. From there all advance alike."""
     own = {generator: generator.get_state() for generator in generators(peers.device)}
     message = torch.cat(list(own.values())).to(peers.device)
     dist.broadcast(message, group=peers.group, group_src=0)
     states = message.cpu().split([len(state) for state in own.values()])
     for generator, state in zip(own, states, strict=True):
         generator.set_state(state.clone())
-    try:
-        yield
-    finally:
-        for generator, state in own.items() if peers.rank else ():
-            generator.set_state(state)

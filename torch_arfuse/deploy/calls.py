@@ -2,6 +2,8 @@
 
 import gc
 import socket
+from collections.abc import Iterable
+from itertools import chain
 from typing import Any
 
 import torch
@@ -11,23 +13,24 @@ from .. import compat
 from ..comm.groups import Kind, Lease
 from ..comm.peers import Peers
 from ..weak import weakly
-from .agreement import Agreement, Checksum, DeployError, generators, rank_0s_randomness
+from .agreement import Agreement, DeployError, generators, take_rank_0s, take_rank_0s_generators
+from .checkpoints import non_reentrant_checkpoints, stop_redirecting
+from .checksum import Checksum
 from .comm import Comm
 from .cuts import Cuts
 from .dispatch import Dispatcher
 from .info import DeployInfo
-from .proxy import Proxy
+from .proxy import Proxy, whole_of
 from .recording import OUTPUT, Recording
 
 _SAME_CALL = "every rank must call a deployed model with the same shapes, options and modes"
 _SAME_INPUTS = "every rank must call a deployed model with the same whole input, but values differ"
-_SAME_WEIGHTS = "every rank must hold the same weights: load a checkpoint on all of them"
+_SAME_WEIGHTS = "every rank must hold the same weights and buffers: load a checkpoint on all"
 _SAME_KEPT = "every rank must keep the same activations: register a forward hook on all or on none"
 _SAME_DRAWS = (
     "forward uses tensors whose values differ between the ranks. If they are random, give their "
     "generator one seed on all ranks"
 )
-_SAMPLED_WEIGHTS = 64
 
 
 class Calls:
@@ -45,6 +48,7 @@ class Calls:
 
     def close(self) -> None:
         self._lease.give_back()
+        stop_redirecting(id(self.dispatcher))
 
     def run(self, /, *args: Any, **kwargs: Any) -> Any:
         """Return the model's whole output. A collective."""
@@ -52,14 +56,14 @@ class Calls:
         inputs = [_plain(leaf) for leaf in leaves if isinstance(leaf, Tensor)]
         kind = self._check_inputs(leaves, inputs)
         cut = self._cuts.for_call(kind, inputs)
-        with rank_0s_randomness(self._peers), self.dispatcher.forward() as recording:
+        take_rank_0s_generators(self._peers)
+        with self.dispatcher.forward() as recording:
             try:
                 output = self._run_model(cut, args, kwargs)
+                self._gather_kept(recording)
             except Exception as error:
-                if not self.comm.busy:
-                    self.agreement.report(error)
+                self._after_failure(error)
                 raise
-            self._gather_kept(recording)
             output = _unwrapped(output)
         for module in self._model.modules():
             for name, buffer in module.named_buffers(recurse=False, remove_duplicate=False):
@@ -78,21 +82,24 @@ class Calls:
             f"{sum(module.training for module in self._model.modules())} module(s) in training mode"
         )
         options = [_described(leaf) for leaf in leaves if not isinstance(leaf, Tensor)]
-        with torch.no_grad():
-            heads = [
-                p.reshape(-1)[:_SAMPLED_WEIGHTS].real.float() for p in self._model.parameters()
-            ]
-        self.agreement.check(
-            {
+        state = _whole(chain(self._model.named_parameters(), self._model.named_buffers()))
+        with compat.without_dispatch_modes():
+            facts = {
                 _SAME_CALL: "; ".join([kind, *options]),
                 _SAME_INPUTS: str(Checksum(inputs)),
-                _SAME_WEIGHTS: str(Checksum([torch.cat(heads)] if heads else [])),
+                _SAME_WEIGHTS: str(Checksum(state.values())),
             }
-        )
+        difference = self.agreement.difference(facts)
+        if difference.startswith(_SAME_WEIGHTS):
+            self.agreement.check(
+                {f"{_SAME_WEIGHTS}. {n} differs": str(Checksum([t])) for n, t in state.items()}
+            )
+        if difference:
+            raise DeployError(difference)
         if strange := [option for option in options if option.startswith("a ")]:
             raise DeployError(
-                "inputs must be tensors, numbers, strings or None, or lists, tuples and dicts of "
-                f"them, and one is {strange[0]}"
+                "inputs must be tensors, numbers, strings, generators or None, or lists, tuples "
+                f"and dicts of them, and one is {strange[0]}"
             )
         return kind
 
@@ -107,7 +114,7 @@ class Calls:
         given = [*args, *kwargs.values()]
         passed = compat.tree_map_only(Tensor, wrap, given)
         try:
-            with compat.compiled_code_runs_eagerly():
+            with compat.compiled_code_runs_eagerly(), non_reentrant_checkpoints():
                 keywords = dict(zip(kwargs, passed[len(args) :], strict=True))
                 return self._model(*passed[: len(args)], **keywords)
         finally:
@@ -118,6 +125,17 @@ class Calls:
                 elif type(theirs) is dict:
                     theirs.clear()
                     theirs.update({key: _given(item, proxies) for key, item in ours.items()})
+
+    def _after_failure(self, error: Exception) -> None:
+        """Tell the other ranks, and leave all of them ready for the next call."""
+        if self.comm.busy:
+            return
+        self.agreement.report(error)
+        if self.agreement.diverged:  # then some ranks have updated more buffers than others
+            buffers = _whole(self._model.named_buffers())
+            shapes = repr([(name, b.shape, b.dtype) for name, b in buffers.items()])
+            if not self.agreement.difference({_SAME_WEIGHTS: shapes}):
+                take_rank_0s(buffers.values(), self._peers)
 
     def _gather_kept(self, recording: Recording) -> None:
         """Gather the cut tensors that the user can still reach, so that any rank may read them."""
@@ -172,6 +190,11 @@ def _plain(tensor: Tensor) -> Tensor:
     return tensor.whole()
 
 
+def _whole(tensors: Iterable[tuple[str, Tensor]]) -> dict[str, Tensor]:
+    """Leave out the cut tensors that a failed call has stored."""
+    return {name: whole_of(t) for name, t in tensors if not (isinstance(t, Proxy) and t.part)}
+
+
 def _unwrapped(output: Any) -> Any:
     """Replace proxies by tensors. Those in other kinds of object stay, and act as whole."""
     if any(isinstance(leaf, Proxy) for leaf in compat.leaves(output)):
@@ -188,5 +211,7 @@ def _given(value: Any, inputs: dict[int, Tensor]) -> Any:
 def _described(leaf: object) -> str:
     if isinstance(leaf, Tensor):
         return f"{leaf.dtype} {list(leaf.shape)}{' with a gradient' if leaf.requires_grad else ''}"
+    if isinstance(leaf, torch.Generator):
+        return f"generator ({Checksum([leaf.get_state()])})"
     plain = isinstance(leaf, int | float | str | torch.dtype | None)
     return repr(leaf) if plain else f"a {type(leaf).__name__}"

@@ -72,7 +72,7 @@ def _dry_run(node: fx.Node, values: dict[fx.Node, Any], cut: str, comm: Comm) ->
     )
     if outcome.mutates and not isinstance(args[0], Part):
         return NotImplemented
-    call = Call(node.target, args, kwargs, outcome.result, cut, comm)  # type: ignore[arg-type]
+    call = Call(node.target, args, kwargs, outcome.result, cut, comm, outcome.first)  # type: ignore[arg-type]
     return by_rule(node.meta["operator"], call)
 
 

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
+from .. import compat
 from ..comm.groups import Communicator
 from ..comm.groups.communicator import Messages
 from .info import Collective
@@ -147,6 +148,7 @@ class _Gather(torch.autograd.Function):
         return whole
 
     @staticmethod
+    @compat.not_compiled
     @once_differentiable
     def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, ...]:
         return None, None, None if grad is None else ctx.comm.scatter_gradient(grad, ctx.axis), None
@@ -180,6 +182,7 @@ class _Halo(torch.autograd.Function):
         return sides[0], _rows(local, axis, ctx.middle, own[0]), sides[1]
 
     @staticmethod
+    @compat.not_compiled
     @once_differentiable
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
         if (some := next((grad for grad in grads if grad is not None), None)) is None:
@@ -219,6 +222,7 @@ class _MeanGradient(torch.autograd.Function):
         return whole.detach()
 
     @staticmethod
+    @compat.not_compiled
     @once_differentiable
     def backward(ctx: Any, grad: Tensor | None) -> tuple[None, Tensor | None]:
         return None, None if grad is None else ctx.comm.sum_((grad / ctx.comm.ranks).contiguous())

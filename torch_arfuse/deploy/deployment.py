@@ -1,20 +1,23 @@
 """The state behind a deployed model, from one call and one backward to the next."""
 
 import zlib
+from itertools import compress
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import nn
 
 from .. import compat
 from ..comm.peers import Peers
+from ..compat.modules import has_reading_hooks
 from ..config import Config
 from ..weak import weakly
+from .agreement import take_rank_0s, take_rank_0s_generators
 from .calls import Calls
 from .gradients import Gradients
 
 _SAME_MODEL = "the ranks deploy different models, or have changed their parameters differently"
+_SAME_FAILURE = "the previous backward raised on only some ranks: call the model again"
 
 
 class Deployment:
@@ -22,8 +25,9 @@ class Deployment:
 
     def __init__(self, model: nn.Module, cut: str, peers: Peers, config: Config | None) -> None:
         self._model, self._peers, self._config = model, peers, config
+        self._hook = compat.not_compiled(weakly(self._before_backward))
         self.calls = Calls(model, cut, peers)
-        self.calls.comm.before_partial_gradients = weakly(self._before_backward)
+        self.calls.comm.before_partial_gradients = self._hook
         self.gradients: Gradients | None = None
         self.syncs = True
         self._parameters: list[tuple[nn.Parameter, torch.dtype]] | None = None
@@ -35,10 +39,11 @@ class Deployment:
         self._follow_parameters()
         if self.gradients is None:
             return self.calls.run(*args, **kwargs)
+        self._prepare(self.gradients)
         output = self.gradients.forward(self.syncs, args, kwargs)
         for node in {tensor.grad_fn for tensor in compat.find_tensors(output)}:
             if node:
-                node.register_prehook(weakly(self._before_backward))
+                node.register_prehook(self._hook)
         return output
 
     def close(self) -> None:
@@ -63,17 +68,21 @@ class Deployment:
         with torch.inference_mode(False):
             if self.gradients:
                 self.gradients.close()
-            for tensor in state:
-                value = tensor.detach().contiguous()
-                dist.broadcast(value, group=self._peers.group, group_src=0)
-                tensor.data.copy_(value)
+                self.gradients.average_existing()
+            take_rank_0s(state, self._peers)
             dispatcher.reduced = {id(p) for p, _ in now if p.requires_grad}
             dispatcher.partial &= dispatcher.reduced
             self._parameters, self.gradients = now, None
             if dispatcher.reduced:
-                self.gradients = Gradients(
-                    self._model, self.calls.run, self._peers.group, self._config
-                )
+                self.gradients = Gradients(self._model, self.calls.run, self._peers, self._config)
+
+    def _prepare(self, gradients: Gradients) -> None:
+        """Act on what any rank knows: that a backward has raised, or that a weight has a hook."""
+        weights = gradients.parameters.values()
+        has_failed, *hooked = self._peers.max([gradients.failed, *map(has_reading_hooks, weights)])
+        self.calls.dispatcher.hooked = set(map(id, compress(weights, hooked)))
+        if has_failed:
+            gradients.recover()
 
     def _before_backward(self, grads: object = None) -> None:
         if self.gradients is None or self._backward_id == compat.backward_id():
@@ -81,12 +90,18 @@ class Deployment:
         self._backward_id = compat.backward_id()
         partial = self.calls.dispatcher.partial
         name = next((name for name, p in self.gradients.watched() if id(p) in partial), None)
+        has_failed = self.gradients.failed
         self.calls.agreement.refuse(
-            f"a gradient hook or torch.autograd.grad would see only this rank's part of the "
-            f"gradient of {name}. Call backward(), and read or change .grad after it"
+            f"torch.autograd.grad, or a hook that was registered after the first call, would see "
+            f"only this rank's part of the gradient of {name}. Call backward(), and read or change "
+            ".grad after it"
             if name
-            else ""
+            else "",
+            {_SAME_FAILURE: str(has_failed)},
         )
+        if has_failed:
+            self.gradients.recover()
+        take_rank_0s_generators(self._peers)
         self.gradients.expect()
 
 

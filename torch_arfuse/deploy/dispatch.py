@@ -11,10 +11,12 @@ import torch
 from torch import Tensor, nn
 
 from .. import compat
-from .agreement import Agreement, Checksum, DeployError
+from .agreement import Agreement, DeployError
+from .checksum import Checksum
 from .comm import Comm
+from .hooks import is_local, watch_gradient
 from .part import Part
-from .proxy import Memory, Proxy, mapped, newest, proxies_in, tensors_in, whole_of
+from .proxy import Detached, Memory, Proxy, mapped, newest, proxies_in, tensors_in, whole_of
 from .recording import Recording
 from .registry import RULES, Call, by_rule, local_of
 from .shapes import Outcome, Shapes, Spec
@@ -25,9 +27,10 @@ _METADATA = """
     is_nested is_quantized is_sparse is_sparse_csr is_xla is_xpu itemsize layout names nbytes ndim
     ndimension nelement numel output_nr requires_grad shape size stride
 """.split()  # noqa: SIM905
-# After these, a tensor can change with no operator and no count of its versions.
+# These change a tensor, or let it change later, with no count of its versions.
 _ESCAPES = """
-    __array__ __cuda_array_interface__ __dlpack__ __set__ data_ptr numpy storage untyped_storage
+    __array__ __cuda_array_interface__ __dlpack__ __set__ data_ptr detach_ numpy requires_grad_
+    storage untyped_storage
 """.split()  # noqa: SIM905
 # These take only a type or a shape from their other arguments, and a device differs by rank.
 _CONVERSIONS = "cuda", "expand_as", "reshape_as", "to", "type_as", "view_as"
@@ -41,8 +44,10 @@ class Dispatcher:
         self._shapes = Shapes(device_type)
         self.reduced: set[int] = set()
         """The ids of the parameters whose gradients are averaged after backward."""
+        self.hooked: set[int] = set()
+        """Those of them that have a hook on some rank. It gets the average at once."""
         self.partial: set[int] = set()
-        """Those of them that rules have used. Until then each rank has a part of the gradient."""
+        """The others that rules have used. Until then each rank has a part of the gradient."""
         self.cut_proxies: list[weakref.ref[Proxy]] = []
         self.constants = Checksum()
         """Of the tensors that do not come from the inputs, such as random draws."""
@@ -57,6 +62,7 @@ class Dispatcher:
     def forward(self) -> Iterator[Recording]:
         self._recording, self._backward_id = Recording(self._shapes), compat.backward_id()
         self.comm.log, self.cut_proxies, self.constants = [], [], Checksum()
+        self.comm.busy = False
         try:
             yield self._recording
         finally:
@@ -75,11 +81,20 @@ class Dispatcher:
         if name in _METADATA:
             with compat.without_subclass_hooks():
                 return function(*mapped(args, _shaped), **kwargs)
+        if operator in (Tensor.register_hook, Tensor.retain_grad):
+            proxy, hook = args[0], args[1] if args[1:] else None
+            if self.in_forward and proxy.part and not is_local(proxy, hook):
+                self._agreement.note(_described(name, args, kwargs))
+            return watch_gradient(proxy, hook, self._is_cutting)
         self._refuse_partial_gradients(operator, args, kwargs)
         if not self._is_cutting:
             return self._run_whole(name, function, args, kwargs)
         outcome = None
-        if operator in RULES and all(map(_is_dense, tensors_in((args, kwargs)))):
+        if (
+            operator in RULES
+            and name not in _ESCAPES
+            and all(map(_is_dense, tensors_in((args, kwargs))))
+        ):
             outcome = self._shapes.outcome(function, args, kwargs)
         if outcome and outcome.is_first and not outcome.mutates:
             return args[0]
@@ -89,7 +104,9 @@ class Dispatcher:
 
         node = recording.begin(operator, name.strip("_"), function, args, kwargs)
         self.comm.operator = node.name
-        self._agreement.note(_described(name, args, kwargs))
+        # This is how autograd finds the node of a leaf, perhaps for a hook on only one rank.
+        if not (name == "view_as" and args[0] is args[-1] and not args[0].part):
+            self._agreement.note(_described(name, args, kwargs))
         if name not in _CONVERSIONS:
             self._sum_up_constants(name, args, kwargs)
         result, is_cut = self._run_cut(operator, function, args, kwargs, outcome)
@@ -104,7 +121,10 @@ class Dispatcher:
             if function is torch.ops.aten.detach.default:  # as when autograd saves a tensor
                 proxy, local = args[0], args[0].held.detach()
                 held = replace(proxy.part, local=local) if proxy.part else local
-                return Proxy.of(held, Spec.of(proxy), self, proxy.cut, proxy.memory, proxy.offset)
+                spec = Spec.of(proxy)
+                alias = Proxy.of(held, spec, self, proxy.cut, proxy.memory, proxy.offset)
+                alias.detached = alias.part and Detached(alias.part, spec.stride, alias.offset)
+                return alias
             return self._run_whole("", function, args, kwargs)
 
     @property
@@ -116,33 +136,41 @@ class Dispatcher:
         self, operator: Any, function: Any, args: Any, kwargs: Any, outcome: Outcome | None
     ) -> tuple[Any, bool]:
         first = args[0] if args and isinstance(args[0], Proxy) and args[0].part else None
-        if (
-            outcome
-            and outcome.is_view
-            and (first is None or (outcome.mutates and first.memory.has_copies))
-        ):
+        tensors = tensors_in((args, kwargs))
+        records = torch.is_grad_enabled() and _name(operator) != "detach"
+        if outcome and outcome.is_view and not _may_alias_shares(first, outcome, tensors):
             outcome = None
         if outcome:
-            cut = newest(proxies_in((args, kwargs))).cut
+            proxies = proxies_in(tensors)
             given = mapped((args, kwargs), self._for_rules)
-            call = Call(function, given[0], given[1], outcome.result, cut, self.comm)
+            cut = newest(proxies).cut
+            call = Call(function, *given, outcome.result, cut, self.comm, outcome.first)
             if (result := by_rule(operator, call)) is not NotImplemented:
-                self.partial |= self.reduced.intersection(map(id, tensors_in((args, kwargs))))
-                return self._wrap_results(result, outcome, first, call), True
+                if records:
+                    self.partial |= self.reduced.intersection(map(id, tensors)) - self.hooked
+                    for proxy in proxies:
+                        if proxy.part and proxy.held.requires_grad:
+                            proxy.memory.used_as_shares.add(proxy.serial)
+                return self._wrap_results(result, outcome, first, call, records), True
         return self._run_whole(_name(operator), function, args, kwargs), False
 
     def _for_rules(self, tensor: Tensor) -> Tensor | Part:
         if isinstance(tensor, Proxy) and tensor.part and tensor.handler is self:
             return tensor.part
         tensor = whole_of(tensor)
-        if tensor.requires_grad and torch.is_grad_enabled() and id(tensor) not in self.reduced:
+        is_averaged_later = id(tensor) in self.reduced and id(tensor) not in self.hooked
+        if tensor.requires_grad and torch.is_grad_enabled() and not is_averaged_later:
             return self.comm.with_mean_gradient(tensor)
         return tensor
 
-    def _wrap_results(self, result: Any, outcome: Outcome, first: Any, call: Call) -> Any:
+    def _wrap_results(
+        self, result: Any, outcome: Outcome, first: Any, call: Call, records: bool
+    ) -> Any:
         if outcome.mutates:
             if local_of(result) is not first.held:
                 first.held.copy_(local_of(result))
+            if records:
+                first.memory.used_as_shares.clear()  # those uses were of its earlier history
             first.memory.relink()
             return first
         read = {compat.storage_id(part.local) for part in call.parts}
@@ -158,6 +186,9 @@ class Dispatcher:
             elif is_view:
                 value = replace(value, local=value.local.clone())
             proxy = Proxy.of(value, Spec.of(fake), self, call.cut, memory, offset)
+            if outcome.is_view:
+                base = first.detached if records else Detached(value, fake.stride(), offset)
+                proxy.detached = base
             if self.in_forward:
                 self.cut_proxies.append(weakref.ref(proxy))
             return proxy
@@ -169,10 +200,16 @@ class Dispatcher:
     def _run_whole(self, name: str, function: Any, args: Any, kwargs: Any) -> Any:
         proxies = proxies_in((args, kwargs))
         wholes = [proxy.whole() for proxy in proxies]
-        before = list(map(_stamp, wholes))
+        for proxy in proxies if name in _ESCAPES else ():
+            proxy.memory.make_whole()  # first, so that its views keep the history that they have
+        versions = list(map(compat.version_of, wholes))
         result = function(*mapped(args, whole_of), **mapped(kwargs, whole_of))
-        for proxy, whole, stamp in zip(proxies, wholes, before, strict=True):
-            if name in _ESCAPES or _stamp(whole) != stamp:
+        for proxy, whole, version in zip(proxies, wholes, versions, strict=True):
+            if is_written := compat.version_of(whole) != version:
+                proxy.memory.used_as_shares.clear()
+            elif not whole.requires_grad:
+                proxy.memory.used_as_shares.discard(proxy.serial)
+            if is_written or name in _ESCAPES:
                 proxy.memory.make_whole()
         if not self._is_cutting or (name in _CONVERSIONS and not isinstance(args[0], Proxy)):
             given = dict(zip(map(id, wholes), proxies, strict=True))
@@ -202,12 +239,9 @@ class Dispatcher:
     def _refuse_partial_gradients(self, operator: Any, args: Any, kwargs: Any) -> None:
         if operator in (Tensor.backward, torch.autograd.backward) and self.in_forward:
             raise DeployError("forward runs a backward, whose gradients would not be averaged")
-        if operator in (Tensor.register_hook, Tensor.retain_grad):
-            seen = args[:1]
-        elif operator in (torch.autograd.grad, torch.autograd.backward, Tensor.backward):
-            seen = tensors_in(args[1] if operator is torch.autograd.grad else kwargs.get("inputs"))
-        else:
+        if operator not in (torch.autograd.grad, torch.autograd.backward, Tensor.backward):
             return
+        seen = tensors_in(args[1] if operator is torch.autograd.grad else kwargs.get("inputs"))
         if any(isinstance(tensor, Proxy) and tensor.part for tensor in seen):
             raise DeployError(
                 f"{_name(operator)} would see only a part of the gradient of a cut tensor. "
@@ -230,8 +264,14 @@ def _shaped(tensor: Tensor) -> Tensor:
     return tensor if is_own else whole_of(tensor)
 
 
-def _stamp(tensor: Tensor) -> tuple[int, bool]:
-    return compat.version_of(tensor), tensor.requires_grad
+def _may_alias_shares(first: Proxy | None, outcome: Outcome, tensors: list[Tensor]) -> bool:
+    """Say whether a view of ``first``, or a change to it, can be made on the shares."""
+    if first is None or not outcome.mutates:
+        return first is not None
+    # Gathering follows the history of the memory's base, and would miss that of a detached tensor.
+    if first.detached and torch.is_grad_enabled() and any(t.requires_grad for t in tensors):
+        return False
+    return not first.memory.has_copies
 
 
 def _described(name: str, args: Any, kwargs: Any) -> str:

@@ -12,12 +12,13 @@ from torch import fx, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from ..comm.peers import Peers
+from ..compat import not_compiled
+from ..compat.modules import deploy_fault
 from ..config import Config
 from ..ddp import require_process_group
 from ..fusion import Fusion
 from .agreement import DeployError
 from .alias import Alias
-from .checkpoints import redirect_reentrant_checkpoints
 from .deployment import Deployment
 from .info import DeployInfo
 from .registry import AXES
@@ -25,6 +26,7 @@ from .registry import AXES
 _live: weakref.WeakSet["Deployed"] = weakref.WeakSet()
 
 
+@not_compiled
 def deploy(
     model: nn.Module,
     cut: str = "auto",
@@ -46,7 +48,6 @@ def deploy(
     for rank, their_cut in enumerate(everyone):
         if their_cut != everyone[0]:
             raise DeployError(f"ranks 0 and {rank} deploy by different cuts")
-    redirect_reentrant_checkpoints()
     return Deployed(model, cut, peers, config)
 
 
@@ -68,7 +69,7 @@ def _obstacle(model: nn.Module, cut: object) -> str:
         gc.collect()  # perhaps its wrapper has been dropped
     if is_deployed() or any(isinstance(inner, Deployed) for inner in model.modules()):
         return "this model is already deployed; close() that first, or deploy a copy"
-    return ""
+    return deploy_fault()
 
 
 class Deployed(Alias):

@@ -45,6 +45,8 @@ class Memory:
         self.proxies: weakref.WeakValueDictionary[int, Proxy] = weakref.WeakValueDictionary()
         self.has_copies = False
         """Whether a change to one share would miss a gathered copy, or another share."""
+        self.used_as_shares: set[int] = set()
+        """The serials of the proxies whose gradients do not all pass through the whole tensor."""
         self._gathered: Tensor | None = None
         self._version = 0
 
@@ -74,6 +76,22 @@ class Memory:
                 proxy.link()
 
 
+class Detached:
+    """A cut tensor that has the values of its memory, and a history of its own.
+
+    To autograd it is a base, and its views are views of it.
+    """
+
+    def __init__(self, part: Part, stride: Sequence[int], offset: int) -> None:
+        self.part, self._geometry = part, (part.shape, stride, offset)
+        self._whole: Tensor | None = None
+
+    def within(self, gathered: Tensor) -> Tensor:
+        if self._whole is None:
+            self._whole = gathered.detach().as_strided(*self._geometry).detach()
+        return self._whole
+
+
 class Proxy(Tensor):
     handler: Handler
     cut: str
@@ -83,6 +101,8 @@ class Proxy(Tensor):
     memory: Memory
     offset: int
     """Of a cut proxy within its memory."""
+    detached: Detached | None = None
+    """Its base, if that is not the base of its memory."""
     node: fx.Node | None
     has_own_history = False
     """Whether the tensor that it holds has its history from the proxy."""
@@ -108,12 +128,13 @@ class Proxy(Tensor):
         return self
 
     @classmethod
+    @compat.not_compiled
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return _handler_of(args, kwargs).run(func, func, args, kwargs or {})
+        return handler_of(args, kwargs).run(func, func, args, kwargs or {})
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
-        return _handler_of(args, kwargs).run_below_autograd(func, args, kwargs or {})
+        return handler_of(args, kwargs).run_below_autograd(func, args, kwargs or {})
 
     def __getattr__(self, name: str) -> Any:
         """Find what the user has stored on an input."""
@@ -126,13 +147,18 @@ class Proxy(Tensor):
         """The share or the whole tensor, whichever it holds."""
         return self.part.local if self.part else self.whole()
 
+    @property
+    def is_view(self) -> bool:
+        """Of a cut proxy: whether autograd sees it as a view of another."""
+        return self.part is not (self.detached.part if self.detached else self.memory.base)
+
     def whole(self) -> Tensor:
         """Return the whole tensor. For a cut one, that is a collective the first time."""
         if self._whole is None:
             with torch.inference_mode(False), torch.enable_grad(), compat.without_subclass_hooks():
                 whole = self.memory.gather(self.handler.comm)
-                if self.part is not self.memory.base:
-                    whole = whole.detach() if self.held.grad_fn is None else whole
+                whole = self.detached.within(whole) if self.detached else whole
+                if self.is_view:
                     whole = whole.as_strided(self.shape, self.stride(), self.offset)
             self._whole = whole
         return self._whole
@@ -158,7 +184,7 @@ class Proxy(Tensor):
             with torch.enable_grad():
                 held = _Adopt.apply(self)
             self._link, self._linked_to = self.grad_fn, held.requires_grad and held.grad_fn
-        self.has_own_history = True
+        self.has_own_history, self.detached = True, None
         del self.memory.proxies[self.serial]
         self._hold(Part(held, self.part.axis, self.part.shape) if self.part else held, None, 0)
 
@@ -178,6 +204,7 @@ class _Link(torch.autograd.Function):
         return proxy
 
     @staticmethod
+    @compat.not_compiled
     def backward(ctx: Any, grad: Tensor | None) -> tuple[None, Tensor | None]:
         is_whole = grad is None or ctx.axis is None
         return None, grad if is_whole else ctx.comm.scatter_gradient(grad, ctx.axis)
@@ -191,6 +218,7 @@ class _Adopt(torch.autograd.Function):
         return proxy.held.detach()
 
     @staticmethod
+    @compat.not_compiled
     @once_differentiable
     def backward(ctx: Any, grad: Tensor | None) -> Tensor | None:
         if grad is None:
@@ -207,7 +235,7 @@ def intercept(kind: Any) -> None:
         if called is not kind:  # a subclass is another operator
             return super(kind, called).apply(*args, **kwargs)
         if proxies_in((args, kwargs)):
-            return _handler_of(args, kwargs).run(kind, original, args, kwargs)
+            return handler_of(args, kwargs).run(kind, original, args, kwargs)
         return original(*args, **kwargs)
 
     kind.apply = classmethod(apply)
@@ -249,5 +277,5 @@ def newest(proxies: Sequence[Proxy]) -> Proxy:
     return max(proxies, key=lambda proxy: proxy.serial)
 
 
-def _handler_of(args: Any, kwargs: Any) -> Handler:
+def handler_of(args: Any, kwargs: Any) -> Handler:
     return newest(proxies_in((args, kwargs))).handler

@@ -28,6 +28,8 @@ class Call:
     """What it returns on whole tensors, with shapes and no values."""
     cut: str
     comm: Comm
+    first: Tensor
+    """Its first tensor argument, whole, with its strides and no values."""
 
     @property
     def parts(self) -> list[Part]:

@@ -46,6 +46,8 @@ class Spec:
 class Outcome:
     result: Any
     """With fake tensors."""
+    first: Tensor
+    """The first tensor among the arguments, also fake."""
     is_first: bool
     """Whether the result is the first argument itself."""
     is_view: bool
@@ -74,7 +76,7 @@ class Shapes:
         """Return None if no rule may take the call, as when its shape depends on values."""
         on = torch.is_autocast_enabled(self.device_type)
         autocast = on and torch.get_autocast_dtype(self.device_type)
-        key = function, autocast, repr(mapped((args, kwargs), Spec.of))
+        key = function, autocast, torch.get_default_dtype(), repr(mapped((args, kwargs), Spec.of))
         if key not in self._known:
             if len(self._known) == _KEPT_OUTCOMES:
                 self._known.clear()
@@ -98,7 +100,7 @@ def _outcome(function: Callable[..., Any], args: Any, kwargs: Any) -> Outcome | 
         return None
     if (changed[0] and result is not first) or (is_view and not (args and args[0] is first)):
         return None
-    return Outcome(result, result is first, is_view, changed[0], counter.flops)
+    return Outcome(result, first, result is first, is_view, changed[0], counter.flops)
 
 
 class _FlopCounter(compat.TorchDispatchMode):

@@ -2,7 +2,6 @@
 
 from typing import Any
 
-import torch
 from torch import Tensor
 from torch.nn import functional
 
@@ -55,12 +54,14 @@ def dropout(
     """Drop out with the mask of one process: every rank draws all of it from one seed."""
     if not training or p == 0:
         return input
-    shape = list(input.shape)
+    # Torch's kernels draw in the order of memory, and another one runs in place.
+    shape, stride = list(input.shape), call.first.stride()
     if call.function is functional.dropout2d:
         if input.ndim != 4:
             return NotImplemented
-        shape[2:] = 1, 1
-    mask = call.function(torch.ones(shape, dtype=input.local.dtype, device=input.local.device), p)
+        shape[2:], stride = (1, 1), (shape[1], 1, 1, 1)
+    ones = input.local.new_empty_strided(shape, stride).fill_(1)
+    mask = call.function(ones, p, True, inplace)
     if shape[input.axis] > 1:
         mask = call.comm.slice(mask, input.axis).local.clone()
     return call.part(input.local * mask, input.axis)

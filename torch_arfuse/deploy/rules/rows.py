@@ -1,6 +1,7 @@
 """What the height rules share."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -54,9 +55,14 @@ def on_rows(
     kept, key = [piece.detach() for piece in pieces], id(rows)
     with torch.autograd.graph.saved_tensors_hooks(
         lambda saved: None if id(saved) == key else saved.detach(),
-        lambda saved: torch.cat(kept, HEIGHT) if saved is None else saved,
+        partial(_joined, kept),
     ):
         return operator(rows)
+
+
+@compat.not_compiled
+def _joined(pieces: list[Tensor], saved: Tensor | None) -> Tensor:
+    return torch.cat(pieces, HEIGHT) if saved is None else saved
 
 
 def as_result(call: Call, local: Tensor, first: int | None = None) -> Part:
