@@ -345,6 +345,9 @@ def test_nobody_sees_a_partial_gradient():
     deployed.function = lambda y: (y.sin(), y.retain_grad())[0]
     with pytest.raises(arfuse.DeployError, match="retain_grad would see only a part"):
         deployed(x)
+    deployed.function = lambda y: (y.grad_fn.register_prehook(print), y)[1]
+    with pytest.raises(arfuse.DeployError, match="cannot take a hook"):
+        deployed(x)
     deployed.function = lambda y: (dist.get_rank() and y.register_hook(print), y)[1]
     with pytest.raises(arfuse.DeployError, match="same operators"):
         deployed(x)

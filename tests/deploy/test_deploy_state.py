@@ -399,7 +399,6 @@ def varied(x):
 MODES = {
     "bf16": partial(default_dtype, torch.bfloat16),
     "meta": partial(torch.device, "meta"),
-    "autocast": lambda: torch.autocast(device().type, torch.bfloat16),
     "anomaly": partial(torch.autograd.set_detect_anomaly, True),
     "save_on_cpu": torch.autograd.graph.save_on_cpu,
     "no_grad": torch.no_grad,
@@ -425,6 +424,22 @@ def test_the_modes_of_the_process(name):
                     y.square().sum().backward()
         results.append([outputs, gradients(model)])
     assert_close(*results)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+@on_ranks(2, gpu=True)
+def test_autocast_changes_only_the_models_operators(dtype):
+    models = pair_of(Resampler(), "height")
+    for index, function in enumerate(RESAMPLERS):
+        if getattr(function, "keywords", {}).get("antialias"):
+            continue  # the CPU has no such kernel for 16 bits
+        results = []
+        for model in models:
+            x = (image(2, 3, 16, 6) * 2).round().to(dtype).requires_grad_()
+            with torch.autocast(device().type, torch.bfloat16):
+                (y := model(x, index)).sum().backward()
+            results.append(y)
+        assert_close(*results, msg=lambda m, f=function: f"{f}: {m}")
 
 
 @on_ranks(2, gpu=True)

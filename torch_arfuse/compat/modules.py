@@ -13,7 +13,7 @@ from torch.utils import checkpoint
 from torch.utils._pytree import tree_map_only
 
 from .autograd import accumulator, at_end_of_backward, in_backward, is_captured, will_run
-from .subclasses import held_by_python, in_checkpoint, version_of
+from .subclasses import held_by_python, in_checkpoint, version_of, without_dispatch_modes
 
 MODULE_TABLES = ("_parameters", "_buffers", "_modules", "_non_persistent_buffers_set")
 
@@ -70,6 +70,7 @@ def deploy_fault() -> str:
     """Rehearse on toys what could go wrong in silence with an unknown torch, and name the first."""
     try:
         with (
+            without_dispatch_modes(),
             torch.inference_mode(False),
             torch.enable_grad(),
             torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda saved: saved),

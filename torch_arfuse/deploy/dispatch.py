@@ -3,12 +3,14 @@
 import contextlib
 import numbers
 import weakref
+from collections import OrderedDict
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
 
 from .. import compat
 from .agreement import Agreement, DeployError
@@ -126,6 +128,15 @@ class Dispatcher:
                 alias.detached = alias.part and Detached(alias.part, spec.stride, alias.offset)
                 return alias
             return self._run_whole("", function, args, kwargs)
+
+    def refuse_node_hook(self, hook: object) -> RemovableHandle:
+        """Stand for the hook methods of a cut proxy's ``grad_fn``, which backward passes by."""
+        if self.in_forward:
+            raise DeployError(
+                "the grad_fn of a cut tensor cannot take a hook. Use the tensor's register_hook, "
+                "and a module's register_full_backward_hook in place of register_backward_hook"
+            )
+        return RemovableHandle(OrderedDict())  # for our own hooks on the outputs
 
     @property
     def _is_cutting(self) -> bool:

@@ -28,6 +28,8 @@ _serials = itertools.count()
 class Handler(Protocol):
     comm: Comm
 
+    def refuse_node_hook(self, hook: object) -> object: ...
+
     def run(self, operator: Any, function: Any, args: Any, kwargs: Any) -> Any: ...
 
     def run_below_autograd(self, function: Any, args: Any, kwargs: Any) -> Any: ...
@@ -199,6 +201,7 @@ class _Link(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, proxy: Proxy, held: Tensor) -> Tensor:
         ctx.comm, ctx.axis = proxy.handler.comm, proxy.part.axis if proxy.part else None
+        ctx.register_hook = ctx.register_prehook = proxy.handler.refuse_node_hook
         ctx.mark_dirty(proxy)
         ctx.set_materialize_grads(False)
         return proxy

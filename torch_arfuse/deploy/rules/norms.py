@@ -1,5 +1,6 @@
 """Batch, group and instance norm, with statistics over all ranks."""
 
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -49,6 +50,7 @@ def group_norm(
 ) -> Any:
     if call.parts != [input] or input.axis < 2:
         return NotImplemented
+    input = replace(input, local=input.local.to(call.result.dtype))  # autocast may widen it
     samples, channels = input.shape[:2]
     weight, bias = (None if t is None else t.repeat(samples) for t in (weight, bias))
     shape = 1, samples * channels, -1

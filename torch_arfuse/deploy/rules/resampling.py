@@ -9,7 +9,7 @@ from torch.nn import functional
 
 from ..part import Part, Range, Value
 from ..registry import Call, rule
-from .rows import HEIGHT, as_result, by_rows, on_rows, pair
+from .rows import HEIGHT, as_result, by_rows, joined, on_rows, pair
 
 _HALO_ROWS = {"nearest": 0, "nearest-exact": 0, "bilinear": 1, "bicubic": 2}
 _MODES = (*_HALO_ROWS, "area")
@@ -64,7 +64,7 @@ def interpolate(
                 padded = functional.pad(channels, (0, 0, low, height - high))
                 whole = functional.interpolate(padded, size, scale_factor, mode, **options)
                 results.append(whole[:, :, start:end].clone())
-        return torch.cat(results, 1)
+        return joined(results, 1)
 
     return as_result(call, on_rows(call, input, band, in_whole_height))
 
@@ -86,4 +86,4 @@ def adaptive_pool(call: Call, input: Part, output_size: Any, return_indices: boo
         shares = call.comm.stack(own * (input.local.shape[HEIGHT] / input.size))
         return shares.sum(0).to(call.result.dtype)
     # The same kernel again, so that the same one of several maxima or NaNs gets the gradient.
-    return call.function(torch.cat(call.comm.stack(own).unbind(), HEIGHT), shape)
+    return call.function(call.comm.stack(own[:, :, 0]).movedim(0, HEIGHT), shape)

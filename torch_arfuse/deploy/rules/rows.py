@@ -48,21 +48,27 @@ def on_rows(
     if wanted == shares(input.size, call.comm.ranks):
         return operator(input.local)
     pieces = call.comm.halo(input, wanted, fill)
-    rows = torch.cat(pieces, HEIGHT)
+    rows = joined(pieces)
     if compat.saved_tensors_hook():  # such as a checkpoint's, which ours would hide
         return operator(rows)
     # Backward joins the pieces again. Kept, the copy would double the activations.
     kept, key = [piece.detach() for piece in pieces], id(rows)
     with torch.autograd.graph.saved_tensors_hooks(
         lambda saved: None if id(saved) == key else saved.detach(),
-        partial(_joined, kept),
+        partial(_unpacked, kept),
     ):
         return operator(rows)
 
 
 @compat.not_compiled
-def _joined(pieces: list[Tensor], saved: Tensor | None) -> Tensor:
-    return torch.cat(pieces, HEIGHT) if saved is None else saved
+def _unpacked(pieces: list[Tensor], saved: Tensor | None) -> Tensor:
+    return joined(pieces) if saved is None else saved
+
+
+def joined(pieces: Sequence[Tensor], axis: int = HEIGHT) -> Tensor:
+    # Under autocast to one 16-bit type, ``cat`` refuses the other.
+    with torch.autocast(pieces[0].device.type, enabled=False):
+        return torch.cat(list(pieces), axis)
 
 
 def as_result(call: Call, local: Tensor, first: int | None = None) -> Part:
