@@ -45,11 +45,11 @@ def gradients(model):
     return [p.grad for p in model.parameters()]
 
 
-def compare(alone, deployed, x, what=""):
+def compare(alone, deployed, x, what="", first_rank=0):
     """Returns the kinds of collective that were inserted."""
     results = []
     for model in (alone, deployed):
-        torch.manual_seed(0 if model is alone else dist.get_rank())
+        torch.manual_seed(first_rank if model is alone else dist.get_rank())
         model.zero_grad()
         given = x.clone().requires_grad_(x.is_floating_point())
         output = model(given)

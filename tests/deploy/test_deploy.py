@@ -266,4 +266,4 @@ def test_errors_on_every_rank_and_a_subgroup():
     pair = dist.new_group([1, 2])
     if dist.get_rank():
         deployed = arfuse.deploy(Around(nn.BatchNorm2d(4)).double(), "height", pair)
-        compare(copy.deepcopy(deployed), deployed, image(1, 3, 5, 4))
+        compare(copy.deepcopy(deployed), deployed, image(1, 3, 5, 4), first_rank=1)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from ..part import Part, Range, Value
+from ..part import Part, Range, Value, shares
 from ..registry import Call, rule
 from .rows import HEIGHT, as_result, by_rows, joined, on_rows, pair
 
@@ -60,8 +60,9 @@ def interpolate(
         low, high = band(start, end)
         results = []
         with torch.autograd.graph.saved_tensors_hooks(_without_values, lambda saved: saved):
-            for channels in rows.chunk(call.comm.ranks, 1):  # each takes the memory of one share
-                padded = functional.pad(channels, (0, 0, low, height - high))
+            # So few channels at a time take only the memory of a share.
+            for first, last in shares(rows.shape[1], min(rows.shape[1], call.comm.ranks)):
+                padded = functional.pad(rows[:, first:last], (0, 0, low, height - high))
                 whole = functional.interpolate(padded, size, scale_factor, mode, **options)
                 results.append(whole[:, :, start:end].clone())
         return joined(results, 1)
