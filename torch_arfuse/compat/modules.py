@@ -59,7 +59,8 @@ def has_reading_hooks(parameter: Tensor) -> bool:
     """Say whether the user has a hook that could read or change the parameter's gradient."""
     for hooks in (parameter._backward_hooks, parameter._post_accumulate_grad_hooks):
         for hook in hooks.values() if hooks else ():
-            module = str(getattr(getattr(hook, "func", hook), "__module__", ""))
+            inner = inspect.unwrap(hook)
+            module = str(getattr(getattr(inner, "func", inner), "__module__", ""))
             if not (module.startswith("torch_arfuse.") or is_module_tracker(hook)):
                 return True
     return False
@@ -132,7 +133,7 @@ def _rehearsal() -> Iterator[tuple[str, bool]]:
 
     output, other = weight * 2, weight * 3
     with torch.autograd.graph.register_multi_grad_hook([output], lambda _: seen.clear()):
-        for hook in output._backward_hooks.values():
+        for hook in (output._backward_hooks or {}).values():
             wait_for_instead(hook, output.grad_fn, other.grad_fn)
         output.sum().backward()
     yield "multi-grad hooks work differently", bool(seen)

@@ -125,7 +125,8 @@ class Dispatcher:
                 held = replace(proxy.part, local=local) if proxy.part else local
                 spec = Spec.of(proxy)
                 alias = Proxy.of(held, spec, self, proxy.cut, proxy.memory, proxy.offset)
-                alias.detached = alias.part and Detached(alias.part, spec.stride, alias.offset)
+                if alias.part:
+                    alias.detached = Detached(alias.part, spec.stride, alias.offset)
                 return alias
             return self._run_whole("", function, args, kwargs)
 
@@ -155,7 +156,7 @@ class Dispatcher:
             proxies = proxies_in(tensors)
             given = mapped((args, kwargs), self._for_rules)
             cut = newest(proxies).cut
-            call = Call(function, *given, outcome.result, cut, self.comm, outcome.first)
+            call = Call(function, given[0], given[1], outcome.result, cut, self.comm, outcome.first)
             if (result := by_rule(operator, call)) is not NotImplemented:
                 if records:
                     self.partial |= self.reduced.intersection(map(id, tensors)) - self.hooked
