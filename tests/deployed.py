@@ -36,19 +36,27 @@ def image(*shape):
     return torch.randn(shape, generator=generator, dtype=torch.float64).to(device())
 
 
-def compare(alone, deployed, x, what=""):
+def generator_states():
+    on_gpu = [torch.cuda.get_rng_state()] if device().type == "cuda" else []
+    return [torch.get_rng_state(), *on_gpu]
+
+
+def gradients(model):
+    return [p.grad for p in model.parameters()]
+
+
+def compare(alone, deployed, x, what="", first_rank=0):
     """Returns the kinds of collective that were inserted."""
     results = []
     for model in (alone, deployed):
-        torch.manual_seed(0 if model is alone else dist.get_rank())
+        torch.manual_seed(first_rank if model is alone else dist.get_rank())
         model.zero_grad()
         given = x.clone().requires_grad_(x.is_floating_point())
         output = model(given)
         output = getattr(output, "logits", output)
         (output * image(*output.shape)).sum().backward()
-        results.append(
-            [output, given.grad, [p.grad for p in model.parameters()], model.state_dict()]
-        )
+        state = model.state_dict(), generator_states()
+        results.append([output, given.grad, gradients(model), state])
     torch.testing.assert_close(*results[::-1], rtol=1e-8, atol=1e-8, msg=lambda m: f"{what}: {m}")
     return [(c.kind, c.operator) for c in deployed.info.collectives]
 
