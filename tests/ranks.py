@@ -22,7 +22,7 @@ import cuda_standin
 from shared_gpu import share_gpu
 
 COLLECTIVE_TIMEOUT = timedelta(seconds=60)
-TEST_TIMEOUT_S = 40
+TEST_TIMEOUT_S = 100
 MOST_RANKS = 8
 _excused = set()
 

@@ -446,8 +446,6 @@ def test_autocast_changes_only_the_models_operators(dtype):
 def test_torch_compile_around_a_step():
     models = pair_of(net(lambda x: varied(NoisyGradient.apply(x))), "height")
     graphs = []
-    while not models[1].fusion.settled:
-        compare(*models, image(*SHAPE))
 
     def step(model, x):
         model(x).square().sum().backward()

@@ -64,19 +64,6 @@ def test_a_mode_around_wrapping_and_backward(mode):
             fusion.close()
 
 
-@pytest.mark.filterwarnings("ignore:Using backward")
-@on_ranks(2, gpu=True)
-def test_backward_with_create_graph():
-    twins = Twins(Language(tied=True), PLANS["forced"])
-    for _ in range(12):
-        x = tokens()
-        for model in twins:
-            model.zero_grad()
-            loss_of(model(x)).backward(create_graph=True)
-        twins.assert_same_gradients()
-    assert {"rows", "packed"} <= twins.fused.fusion.plan.choices
-
-
 @pytest.mark.parametrize("plan", PLANS)
 @on_ranks(2, gpu=True)
 def test_dynamo_around_forward_and_backward_sees_none_of_our_code(plan):

@@ -4,7 +4,6 @@ from .autograd import (
     accumulator,
     at_end_of_backward,
     backward_id,
-    has_foreign_hooks,
     in_backward,
     is_captured,
     is_lookup,

@@ -117,9 +117,3 @@ def saved_shape(node: Node, name: str) -> tuple[int, ...] | None:
 def convolution_options(node: Any) -> tuple[tuple[int, ...], bool]:
     """Return a convolution's stride, and whether it is transposed."""
     return node._saved_stride, node._saved_transposed
-
-
-def has_foreign_hooks(parameter: Tensor) -> bool:
-    tables = parameter._backward_hooks, parameter._post_accumulate_grad_hooks
-    functions = (getattr(hook, "func", hook) for hooks in tables for hook in (hooks or {}).values())
-    return any(not str(getattr(f, "__module__", "")).startswith("torch_arfuse.") for f in functions)

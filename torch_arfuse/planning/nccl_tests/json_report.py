@@ -28,7 +28,6 @@ class _Config(msgspec.Struct):
     ngpus: _Count = 1
     aggregated_iterations: int = 1
     blocking_collectives: bool | int = False
-    graph: int = 0
     unalign: int = 0
     devices: list[_Device] = []
 

@@ -20,7 +20,7 @@ _HIDDEN = "?"
 
 _PROGRAM = re.compile(r"Collective test starting: (\w+)")
 _SETTINGS = re.compile(r"nThread \d+ nGpus \d+")
-_SETTING = re.compile(r"\b(agg iters|graph|unalign): (\d{1,9})")
+_SETTING = re.compile(r"\b(agg iters|unalign): (\d{1,9})")
 _LETTERS = {"agg iters": "m", "unalign": "u"}
 _BLOCKING = re.compile(r"Blocking Enabled: wait(?:.*(and barrier after each coll)|.*(no barrier))?")
 _DEVICE = re.compile(r"Rank (\d{1,7}) (?:Group (\d+) )?Pid \d+ on (\S+) device \d+ \[\S*\] ?(.*)")
