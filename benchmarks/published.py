@@ -90,14 +90,16 @@ def main() -> None:
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     parser.add_argument("files", type=Path, nargs="*")
-    files = parser.parse_args().files
-    curves = {n: Setting(p, autocast=True) for path in files for n, p in profiles(path)}
+    parser.add_argument("--same-backward", action="store_true", help="as that setting of Config")
+    args = parser.parse_args()
+    curves = {n: Setting(p, autocast=True) for path in args.files for n, p in profiles(path)}
     curves |= dict(slow_links())
     print(f"| predicted | {' | '.join(curves)} |\n|---|{'---|' * len(curves)}")
     for name, workload in MODELS.items():
         model, cells = built(workload), []
         for setting in curves.values():
-            steps_s = forecast(model, setting).report.baselines
+            asked = replace(setting, same_backward=args.same_backward)
+            steps_s = forecast(model, asked).report.baselines
             default, best = (steps_s[key] / steps_s["optimal"] for key in ("ddp", "best_ddp"))
             cells.append(f"{steps_s['ddp'] * 1e3:.0f} ms: {default:.2f}x, {best:.2f}x")
         print(f"| {name} | {' | '.join(cells)} |", flush=True)

@@ -86,6 +86,19 @@ def test_a_reducer_that_was_kept_before_attach_goes_on_as_stock_ddp():
     assert twins.fused.reducer is reducer and "kept its reducer" in fusion.plan.summary()
 
 
+@pytest.mark.parametrize("steps", [0, 3, 12])
+@on_ranks(2)
+def test_a_reducer_that_the_user_builds_is_left_alone(steps):
+    twins = Twins(mlp(), SMALL_GROUPS)
+    for _ in range(steps):
+        twins.step()
+    for model in twins:
+        model.module[0].requires_grad_(False)
+        model._ddp_init_helper(*model._build_params_for_reducer(), {}, False)
+    twins.train(3)
+    assert "it was given a new reducer" in twins.fused.fusion.plan.summary()
+
+
 @on_ranks(2)
 def test_a_comm_hook_that_is_registered_on_the_reducer_wins():
     twins = Twins(mlp(), SMALL_GROUPS)

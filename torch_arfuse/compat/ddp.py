@@ -59,6 +59,7 @@ class DdpInternals:
         self._built |= {name: bool(logged[name]) for name in _LOGGED_FLAGS if name in logged}
         self._is_kept = "reducer" in vars(ddp) and _is_kept(ddp)
         self._spare = ReducerHandle(HookOrder(self.parameters, built_at), int(self.has_run))
+        self._has_taken_over = False
 
     @property
     def ddp(self) -> Any:
@@ -86,7 +87,7 @@ class DdpInternals:
         if (original := original_of(self.ddp)) is not None:
             self._shallow_copies.add(original)
             self._share_reducer()
-        handle.follower = weakref.ref(follower)
+        handle.follower, self._has_taken_over = weakref.ref(follower), True
 
     def follow(self, ddp: DistributedDataParallel) -> None:
         """Go over to a shallow copy that is being used, such as regional compilation makes."""
@@ -147,6 +148,8 @@ class DdpInternals:
         ddp = self.ddp
         if ddp._delay_all_reduce_all_params:
             return "every parameter is in delay_all_reduce_named_params"
+        if not hasattr(ddp, "_lazy_init_ran"):
+            return f"torch {torch.__version__} does not show whether a DDP has run"
         if ddp._use_python_reducer:
             return "torch.compile's Python reducer has no buckets"
         if ddp.mixed_precision is not None:
@@ -176,7 +179,12 @@ class DdpInternals:
         """Name an obstacle among the settings that users may turn on after wrapping."""
         if getattr(self.ddp, "require_manual_backward_finalization", False):
             return "require_manual_backward_finalization is on"
-        return ""
+        return "it was given a new reducer" if self.has_lost_handle else ""
+
+    @property
+    def has_lost_handle(self) -> bool:
+        """Whether the DDP is gone, or the user has built it a reducer in place of ours."""
+        return self._has_taken_over and self.handle is self._spare
 
     def register(self, hook: CommHook) -> None:
         dist._register_comm_hook(self.handle.present, hook, _call_hook)

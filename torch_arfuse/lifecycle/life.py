@@ -185,7 +185,7 @@ class LifeCycle:
         self.plan = self.plan or Plan((), {}, "ddp", notes=(note,))
         del self.engine, self._routes, self._observer
         self.lease.give_back()
-        if self.internals.ddp is not None:
+        if not self.internals.has_lost_handle:
             self.internals.restore_stock_reducer()
             self.internals.resume_step(self._accumulating, self._awaiting_backward)
             self._progress.poll()
