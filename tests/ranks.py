@@ -22,7 +22,7 @@ import cuda_standin
 from shared_gpu import share_gpu
 
 COLLECTIVE_TIMEOUT = timedelta(seconds=60)
-TEST_TIMEOUT_S = 100
+TEST_TIMEOUT_S = 240
 MOST_RANKS = 8
 _excused = set()
 
@@ -87,6 +87,9 @@ class Pool:
         self.workers = []
 
     def run(self, world, module, name, kwargs):
+        for rank, (process, _) in enumerate(self.workers):
+            if not process.is_alive():
+                self._fail(f"rank {rank} died after an earlier test, with {process.exitcode}")
         for rank in range(len(self.workers), world):
             ours, theirs = CONTEXT.Pipe()
             process = CONTEXT.Process(target=_serve, args=(theirs, rank, self.backend), daemon=True)

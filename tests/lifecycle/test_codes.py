@@ -2,6 +2,9 @@
 
 import contextlib
 import os
+import random
+import threading
+import time
 from dataclasses import replace
 from unittest import mock
 
@@ -13,6 +16,8 @@ from torch import nn
 import cuda_standin
 import torch_arfuse as arfuse
 from ranks import assert_same_on_every_rank, device, on_gpus, on_ranks
+from torch_arfuse.comm.groups import GroupError, GroupManager, GroupSpec
+from torch_arfuse.comm.groups.connect import swap_tokens
 from torch_arfuse.lifecycle import codes, timings
 from torch_arfuse.lifecycle.trial import Trial
 from torch_arfuse.planning import CostModel, Link, Parameter
@@ -182,6 +187,26 @@ def test_every_pair_is_connected_before_the_first_packed_step(how):
             step(twins)
         assert connections() == before + 2
         assert "packed" in settled(twins).plan.choices
+
+
+@pytest.mark.standin
+@on_gpus(3)
+def test_a_rank_that_connects_just_as_another_fails_lives_on():
+    def at_any_moment(*arguments):
+        time.sleep(random.random() * 0.01)
+        swap_tokens(*arguments)
+
+    before, manager = dict(os.environ), GroupManager(dist.group.WORLD, device())
+    manager.create([GroupSpec("all", (0, 1, 2))])
+    with room_for(1), mock.patch("torch_arfuse.comm.groups.connect.swap_tokens", at_any_moment):
+        for _ in range(60):
+            with pytest.raises(GroupError, match="could not connect in pairs"):
+                manager.connect_pairs(["all"], 3)
+    for thread in threading.enumerate():
+        if thread.name == "torch_arfuse connect":
+            thread.join(10)  # torch ends a process some 15 s after it has decided to
+            assert not thread.is_alive()
+    assert os.environ == before
 
 
 @pytest.mark.standin

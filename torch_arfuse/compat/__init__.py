@@ -18,6 +18,7 @@ from .groups import (
     coalesced,
     end_with,
     let_gloo_finish_before_exit,
+    nccl_errors_raise,
     private_group,
     reduce_scatter_single,
     set_timeout,

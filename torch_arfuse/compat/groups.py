@@ -1,11 +1,13 @@
 """Process groups."""
 
 import atexit
+import contextlib
 import copy
 import functools
+import os
 import time
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from datetime import timedelta
 from typing import Any, cast
 
@@ -85,6 +87,20 @@ def private_group(
     if device.type == "cuda" and backend.supports_splitting:  # as torch does, given a device_id
         backend.eager_connect_single_device(device)
     return cast(dist.ProcessGroup, group)
+
+
+@contextlib.contextmanager
+def nccl_errors_raise() -> Iterator[None]:
+    """Make NCCL groups whose errors do not end the process. torch has no option for that."""
+    name, clean_up_only = "TORCH_NCCL_ASYNC_ERROR_HANDLING", "2"
+    before, os.environ[name] = os.environ.get(name), clean_up_only
+    try:
+        yield
+    finally:
+        if before is None:
+            del os.environ[name]
+        else:
+            os.environ[name] = before
 
 
 def _nccl_like(

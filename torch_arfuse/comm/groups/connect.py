@@ -20,7 +20,7 @@ from ...log import one_line
 from ..peers import Peers
 
 _GLOO_TIMEOUT = timedelta(seconds=30)
-_POLL_S = 0.005
+_POLL_S, _PATIENCE_S = 0.005, 1.0
 _CONNECTED = "connected"
 
 Wanted = Mapping[str, tuple[Sequence[int], torch.device]]
@@ -47,7 +47,8 @@ def connect(
 ) -> dict[str, dist.ProcessGroup]:
     """Make all of the groups or none, and return those that this rank is in. A collective.
 
-    With ``pairs``, every two ranks of a NCCL group also connect to each other.
+    With ``pairs``, every two ranks of a NCCL group also connect to each other. Such groups must
+    be made under ``compat.nccl_errors_raise``.
     """
     if any(device.type == "cuda" for _, device in wanted.values()):
         torch.cuda.empty_cache()  # after a step, it may hold all of the memory that NCCL needs
@@ -73,7 +74,7 @@ def connect(
 
     def use(name: str) -> None:
         """Run one collective, because NCCL takes some of its memory only on first use."""
-        if (device := wanted[name][1]).type != "cuda":
+        if (device := wanted[name][1]).type != "cuda" or given_up:
             return
         options: Any = dist.AllreduceOptions()
         options.asyncOp = False  # on the token's own stream, so that it can be freed at any time
@@ -104,39 +105,46 @@ def connect(
         # NCCL's watchdog would end this process.
         for stage in (make, use):
             votes = dist.PrefixStore(stage.__name__, store)
-            _on_all_ranks(partial(run_on_own, stage), votes, peers.size, timeout)
+            thread = _voting(partial(run_on_own, stage), votes, peers.size)
+            _await_verdict(votes, timeout)
+            thread.join()
     except GroupError:
         with lock:
             given_up = True
+        # An abort can wake a thread that waits inside NCCL, but crashes one that is on its way in.
+        # Other groups cannot wait, because their watchdog would see the peers go.
+        thread.join(_PATIENCE_S * pairs)
         for group in made.values():
             group.abort()
         raise
     return made
 
 
-def _on_all_ranks(
-    action: Callable[[], None], store: dist.Store, size: int, timeout: timedelta
-) -> None:
-    """Run ``action`` in a thread, until it has succeeded on every rank or failed on any."""
-
-    def decide(verdict: str) -> str:
-        """Offer a verdict, and return the first one that any rank has offered."""
-        return store.compare_set("verdict", "", verdict).decode()
+def _voting(action: Callable[[], None], store: dist.Store, size: int) -> threading.Thread:
+    """Start ``action`` in a thread. The verdict is from the first to fail, or the last to end."""
 
     def run() -> None:
         try:
             action()
         except GroupError as error:
-            decide(str(error))
+            _decide(store, str(error))
             return
         if store.add("ranks", 1) == size:
-            decide(_CONNECTED)
+            _decide(store, _CONNECTED)
 
     thread = threading.Thread(target=run, name="torch_arfuse connect", daemon=True)
     thread.start()
+    return thread
+
+
+def _await_verdict(store: dist.Store, timeout: timedelta) -> None:
     deadline_s = time.monotonic() + timeout.total_seconds()
     while not store.check(["verdict"]) and time.monotonic() < deadline_s:
         time.sleep(_POLL_S)
-    if (verdict := decide("the new process groups did not connect in time")) != _CONNECTED:
+    if (verdict := _decide(store, "the new process groups did not connect in time")) != _CONNECTED:
         raise GroupError(verdict)
-    thread.join()
+
+
+def _decide(store: dist.Store, verdict: str) -> str:
+    """Offer a verdict, and return the first one that any rank has offered."""
+    return store.compare_set("verdict", "", verdict).decode()

@@ -83,7 +83,9 @@ class GroupManager:
             return
         peers = Peers(self._live_parent(), self._device)
         wanted = {name: (self.ranks(name), self._device) for name in new}
-        for copy in connect(peers, wanted, self._timeout, pairs=True).values():
+        with compat.nccl_errors_raise():
+            copies = connect(peers, wanted, self._timeout, pairs=True)
+        for copy in copies.values():
             copy.shutdown()
         peers.count(True)  # every rank has freed its copies' shared memory
         for name in new:
