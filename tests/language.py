@@ -57,9 +57,10 @@ def rows_plan(module, tied, dense_part_before=0):
     return arfuse.Plan(tuple(groups), parameters, "index")
 
 
-def twins_by_rows(module, tied, wire_dtype=None, dense_part_before=1, **kwargs):
+def twins_by_rows(module, tied, wire_dtype=None, dense_part_before=1, early=False, **kwargs):
     plan = rows_plan(module, tied, dense_part_before)
-    return Twins(module, arfuse.Config(plan=plan, wire_dtype=wire_dtype), **kwargs)
+    config = arfuse.Config(plan=plan, wire_dtype=wire_dtype, same_backward=early)
+    return Twins(module, config, **kwargs)
 
 
 @contextlib.contextmanager

@@ -11,7 +11,7 @@ from typing import Any
 
 import msgspec
 
-JSON_START = re.compile(r'\{\s*"')
+_JSON_START = re.compile(r'\{\s*"')
 _MOST_BROKEN_OBJECTS = 100  # each costs a pass over the text, to number its line
 
 
@@ -55,7 +55,7 @@ def reading(
 def json_objects(text: str) -> Iterator[dict[str, Any]]:
     """Yield the whole JSON objects that lie among prompts, fences and other commands' output."""
     at = broken = 0
-    while broken < _MOST_BROKEN_OBJECTS and (start := JSON_START.search(text, at)):
+    while broken < _MOST_BROKEN_OBJECTS and (start := _JSON_START.search(text, at)):
         try:
             data, at = json.JSONDecoder().raw_decode(text, start.start())
             yield data
@@ -71,7 +71,7 @@ def parse_json(text: str) -> Any:
     if ours:
         return ours[0]
     try:
-        start = JSON_START.search(text)
+        start = _JSON_START.search(text)
         return json.JSONDecoder().raw_decode(text, start.start())[0] if start else json.loads(text)
     except (ValueError, RecursionError) as error:
         raise ValueError(f"it is not valid JSON ({error})") from None

@@ -15,6 +15,7 @@ from machines import CUBE_MESH, MACHINES, pairs, switched
 from ranks import assert_same_on_every_rank, device, on_ranks
 from torch_arfuse.comm import Routes, pipeline
 from torch_arfuse.comm.groups import Communicator, Lease
+from torch_arfuse.comm.groups.lease import EVERYONE
 from torch_arfuse.comm.paths import trees
 from torch_arfuse.comm.peers import Peers
 from torch_arfuse.planning import BackwardGraph, CostModel, Gradient, Link, Optimal, Plan
@@ -138,6 +139,10 @@ def test_a_route_that_is_faster_only_within_noise_loses_to_flat():
     assert Link((1.0, 10.0), (0.98, 7.0)).distrusted(flat, 0.05).times_s == (1.05, 7.0)
 
 
+def has_islands(fusion):
+    return any(spec.name != EVERYONE for spec in fusion.groups.record)
+
+
 @pytest.mark.parametrize("faster", ["flat", "two-level"])
 @on_ranks(3)
 def test_torchruns_nodes_are_probed_and_unused_groups_end(faster):
@@ -151,17 +156,20 @@ def test_torchruns_nodes_are_probed_and_unused_groups_end(faster):
         mock.patch("torch_arfuse.lifecycle.trial.Trial.plan_wins", True),
     ):
         twins = Twins(mlp())
-        assert bool(twins.fused.fusion.groups.record) == (faster != "flat"), "before any step"
+        assert has_islands(twins.fused.fusion) == (faster != "flat"), "before any step"
         twins.train()
     fusion = twins.fused.fusion
     assert fusion.topology.hosts == ((0, 2), (1,)) and set(fusion.plan.routes) == {faster}
-    assert bool(fusion.groups.record) == (faster != "flat")
+    assert has_islands(fusion) == (faster != "flat")
+    assert bool(fusion.groups.record) == (fusion.plan.planner != "ddp")
 
 
 @on_ranks(3, gpu=True)
 def test_one_nvswitch_node_makes_no_group():
     with mock.patch("torch_arfuse.compat.private_group", side_effect=AssertionError) as made:
-        model = arfuse.FusedDDP(mlp().to(device()), config=arfuse.Config(topology=switched(8)))
+        # Without this promise, planning on Gloo takes a process group on any topology.
+        config = arfuse.Config(topology=switched(8), same_backward=device().type == "cpu")
+        model = arfuse.FusedDDP(mlp().to(device()), config=config)
         settle(model)
     assert not made.called and set(model.fusion.plan.routes) == {"flat"}
 

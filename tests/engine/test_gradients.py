@@ -41,7 +41,9 @@ MODELS = {
 @pytest.mark.parametrize("model", MODELS)
 @on_ranks(2, 3, 4, gpu=True)
 def test_every_step_through_the_trial(model):
-    twins = Twins(MODELS[model](), **TINY_BUCKETS)
+    # Neighbouring buckets of two dtypes cannot be merged, so on NCCL those need the promise.
+    config = arfuse.Config(same_backward=model == "mixed-dtypes" and device().type == "cuda")
+    twins = Twins(MODELS[model](), config, **TINY_BUCKETS)
     fusion = twins.fused.fusion
     for step in range(SETTLES_WITHIN):
         twins.step(set_to_none=step % 3 != 0)

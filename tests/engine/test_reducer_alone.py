@@ -62,7 +62,7 @@ def trial_in_which_the_plan_takes(plan_s):
 @pytest.mark.parametrize("views", [False, True])
 @on_ranks(3, gpu=(2,))
 def test_no_python_of_ours_runs_in_a_settled_backward(views):
-    twins = Twins(mlp(), SMALL_GROUPS, gradient_as_bucket_view=views)
+    twins = Twins(mlp(), SMALL_GROUPS, gradient_as_bucket_view=views, **TINY_BUCKETS)
     twins.step()
     assert our_calls_in_backward(twins.fused)
     twins.train(16)

@@ -82,5 +82,5 @@ def test_dynamo_around_forward_and_backward_sees_none_of_our_code(plan):
             compiled(twins.fused, x)
             twins.assert_same_gradients()
     files = {call.args[0].co_filename for call in compiling.call_args_list}
-    assert __file__ in files and not [name for name in files if "/torch_arfuse/" in name]
+    assert __file__ in files and not any("/torch_arfuse/" in name for name in files), files
     assert fusion.settled and fusion.plan.measured

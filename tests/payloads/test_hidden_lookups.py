@@ -83,7 +83,7 @@ class Checkpointed(Language):
 @pytest.mark.parametrize(("tied", "reentrant"), [(False, False), (True, False), (False, True)])
 @on_ranks(2, 3, gpu=True)
 def test_checkpointed(tied, reentrant):
-    twins = twins_by_rows(Checkpointed(tied, reentrant), tied)
+    twins = twins_by_rows(Checkpointed(tied, reentrant), tied, early=True)
     assert_few_bytes(twins, tied)
     assert (TABLE_BYTES in sent_before_the_body(twins.fused)) == tied
 
@@ -93,7 +93,7 @@ def test_checkpointed(tied, reentrant):
 @on_ranks(2, gpu=True)
 def test_compiled(what, tied):
     module = Language(tied)
-    twins = twins_by_rows(module, tied, **({} if what == "one region" else REGIONS))
+    twins = twins_by_rows(module, tied, early=True, **({} if what == "one region" else REGIONS))
     if what == "table":  # torch leaves its own modules alone unless something calls them
         module.table.forward = torch.compile(module.table.forward, backend="aot_eager")
     target = {"table": nn.Identity(), "wrapper": twins.fused}.get(what, module)

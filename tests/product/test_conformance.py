@@ -170,13 +170,13 @@ def test_collectives_in_backward_with_branches_that_differ_by_rank():
 
 
 @on_ranks(2, gpu=True)
-def test_collectives_in_backward_rule_out_a_tied_tables_rows():
+def test_a_tied_tables_rows_among_collectives_in_backward():
     module = TiedLanguageModel()
     module.body.append(Talkative())
     twins = Twins(module, arfuse.Config(route="rows", planner=SMALL_GROUPS.planner))
     twins.train(16)
     plan = twins.fused.fusion.plan
-    assert len(plan.groups) > 1 and "goes dense: it is tied, and other" in plan.summary()
+    assert len(plan.groups) > 1 and "rows" in plan.routes
 
 
 @on_ranks(2, gpu=True)

@@ -26,6 +26,7 @@ topology: [[0, 1], [2, 3]]
 links: links.json
 packing: off
 bucket_views: true
+same_backward: true
 """
 
 

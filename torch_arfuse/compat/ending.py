@@ -9,7 +9,7 @@ from collections.abc import Callable
 from functools import partial
 
 from .autograd import at_end_of_backward, backward_id
-from .tracing import isolated
+from .tracing import isolated, not_compiled
 
 
 class _Due(dict[int, Callable[[], None]]):
@@ -21,6 +21,7 @@ class _Due(dict[int, Callable[[], None]]):
             self.pop(min(self))()
 
 
+_queue_again = not_compiled(at_end_of_backward)
 _before, _after = (weakref.WeakValueDictionary[int, _Due]() for _ in range(2))
 
 
@@ -40,4 +41,4 @@ def after_reducers_wait(number: int, callback: Callable[[], None]) -> None:
     """Run ``callback`` at the end of backward, once every reducer has written its gradients."""
     due = _after.setdefault(backward_id(), _Due())
     due[number] = callback
-    at_end_of_backward(partial(at_end_of_backward, due.run))
+    at_end_of_backward(partial(_queue_again, due.run))

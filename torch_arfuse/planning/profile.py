@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
@@ -68,7 +69,7 @@ class Profile:
             runs = nccl_tests.read_log(text) + nccl_tests.read_reports(text)
             if runs and any(data.get("format") == FORMAT for data in stored.json_objects(text)):
                 raise ValueError("it holds a link profile and nccl-tests' output too; keep one")
-            is_json = not runs and stored.JSON_START.search(text)
+            is_json = not runs and (FORMAT in text or re.search(r"^\s?\{", text, re.MULTILINE))
             if is_json and not nccl_tests.is_report(data := stored.parse_json(text)):
                 return cls._saved(data)
             found = nccl_tests.measurement(runs)
