@@ -106,10 +106,12 @@ def test_a_failing_planner_leaves_ddps_layout_with_one_warning():
 
 @on_ranks(2)
 def test_a_failure_to_plan_the_gathers():
-    trainers = Trainers(mlp())
-    with mock.patch("torch_arfuse.sharded.gather.gather_plan", side_effect=KeyError):
+    trainers = Trainers(mlp(), overlap=True)
+    with mock.patch("torch_arfuse.sharded.gather.gather_plan", side_effect=KeyError) as planner:
         trainers.train(4)
     trainers.assert_same_weights()
+    assert planner.called == (dist.get_rank() == 0)
+    assert trainers.sharded.gather_plan.planner == "size"
 
 
 @pytest.mark.slow

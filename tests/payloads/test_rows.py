@@ -219,6 +219,15 @@ def test_a_narrow_wire(tied):
     for backward in (plain, penalty, accumulation):
         zero(twins)
         run(twins, backward)
+    wide, sent_bytes = twins_by_rows(Language(tied), tied), []
+    run(wide, plain)  # the first step admits the plan
+    for model in (wide.fused, twins.fused):
+        model.zero_grad()
+        torch.manual_seed(dist.get_rank())
+        with message_sizes() as sizes:
+            plain(model)
+        sent_bytes.append(sum(sizes))
+    assert sent_bytes[0] == 2 * sent_bytes[1] > 0
 
 
 @TIED

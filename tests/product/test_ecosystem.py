@@ -2,9 +2,11 @@
 
 import dataclasses
 import importlib
+import importlib.metadata
 import json
 import pickle
 import re
+from pathlib import Path
 
 import pytest
 import torch
@@ -70,8 +72,11 @@ def test_ranks_agree_however_they_spell_the_dtype():
         assert torch.equal(parameter.grad, parameter.grad.bfloat16().float())
 
 
-def test_the_command_and_the_package_have_one_version():
-    assert CliRunner().invoke(cli.main, "--version").stdout.split()[-1] == arfuse.__version__
+def test_the_command_the_distribution_and_the_changelog_have_one_version():
+    changelog = Path(__file__).parents[2].joinpath("CHANGELOG.md").read_text()
+    released = re.search(r"^## (\d\S*)", changelog, re.MULTILINE)[1]
+    assert CliRunner().invoke(cli.main, "--version").stdout.split()[-1] == released
+    assert importlib.metadata.version("torch-arfuse") == released
 
 
 @pytest.mark.slow

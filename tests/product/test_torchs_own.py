@@ -83,17 +83,28 @@ def own_pools():
 
 
 def run(pool, name, fused):
+    """Return False if torch skips it."""
     with tempfile.TemporaryDirectory() as folder:
         skipped = Path(folder, "skipped")
         pool.run(2, __name__, "run_case", {"name": name, "fused": fused, "skipped": str(skipped)})
-        if skipped.exists():
-            pytest.skip("torch skips it here")
+        return not skipped.exists()
 
 
 @pytest.mark.slow
-def test_they_can_run_here(own_pools):
+@pytest.mark.parametrize(
+    ("name", "backend"),
+    [
+        ("test_DistributedDataParallelCPU", "gloo"),
+        pytest.param(
+            "test_DistributedDataParallel_non_default_stream", "nccl", marks=pytest.mark.gpu
+        ),
+    ],
+)
+def test_they_can_run_here(name, backend, own_pools):
     """Otherwise every case would be skipped, as one that fails on stock DDP too."""
-    run(own_pools["gloo"], "test_DistributedDataParallelCPU", fused=False)
+    if backend == "nccl" and torch.cuda.device_count() < 2:
+        pytest.skip("torch's tests need 2 GPUs")
+    assert run(own_pools[backend], name, fused=False)
 
 
 @pytest.mark.slow
@@ -102,7 +113,8 @@ def test_torchs_own(name, backend, own_pools):
     if name in TOO_LARGE_FOR_A_CPU and cuda_standin.is_active():
         pytest.skip("its convolutions need a real GPU")
     try:
-        run(own_pools[backend], name, fused=True)
+        if not run(own_pools[backend], name, fused=True):
+            pytest.skip("torch skips it here")
     except pytest.fail.Exception as failure:
         try:
             run(own_pools[backend], name, fused=False)
