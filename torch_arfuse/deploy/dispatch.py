@@ -21,7 +21,7 @@ from .part import Part
 from .proxy import Detached, Memory, Proxy, mapped, newest, proxies_in, tensors_in, whole_of
 from .recording import Recording
 from .registry import RULES, Call, by_rule, local_of
-from .shapes import Outcome, Shapes, Spec
+from .shapes import FakeResult, Shapes, Spec
 
 _METADATA = """
     __len__ _base _version device dim dtype element_size get_device grad_fn is_complex
@@ -145,7 +145,7 @@ class Dispatcher:
         return self.in_forward or (compat.in_backward() and compat.in_checkpoint())
 
     def _run_cut(
-        self, operator: Any, function: Any, args: Any, kwargs: Any, outcome: Outcome | None
+        self, operator: Any, function: Any, args: Any, kwargs: Any, outcome: FakeResult | None
     ) -> tuple[Any, bool]:
         first = args[0] if args and isinstance(args[0], Proxy) and args[0].part else None
         tensors = tensors_in((args, kwargs))
@@ -176,7 +176,7 @@ class Dispatcher:
         return tensor
 
     def _wrap_results(
-        self, result: Any, outcome: Outcome, first: Any, call: Call, records: bool
+        self, result: Any, outcome: FakeResult, first: Any, call: Call, records: bool
     ) -> Any:
         if outcome.mutates:
             if local_of(result) is not first.held:
@@ -276,7 +276,7 @@ def _shaped(tensor: Tensor) -> Tensor:
     return tensor if is_own else whole_of(tensor)
 
 
-def _may_alias_shares(first: Proxy | None, outcome: Outcome, tensors: list[Tensor]) -> bool:
+def _may_alias_shares(first: Proxy | None, outcome: FakeResult, tensors: list[Tensor]) -> bool:
     """Say whether a view of ``first``, or a change to it, can be made on the shares."""
     if first is None or not outcome.mutates:
         return first is not None

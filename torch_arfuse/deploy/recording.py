@@ -8,7 +8,7 @@ from torch import Tensor, fx
 
 from ..trace.op_cost import roofline
 from .proxy import Proxy, mapped, tensors_in
-from .shapes import Outcome, Shapes, Spec
+from .shapes import FakeResult, Shapes, Spec
 
 OUTPUT = "the output"
 
@@ -30,7 +30,7 @@ class Recording:
         node.meta["operator"] = key
         return node
 
-    def end(self, node: fx.Node, outcome: Outcome | None, result: Any) -> None:
+    def end(self, node: fx.Node, outcome: FakeResult | None, result: Any) -> None:
         specs = [read.meta["spec"] for read in node.all_input_nodes]
         for index, tensor in enumerate(tensors_in(result)):
             maker = node

@@ -43,7 +43,7 @@ class Spec:
 
 
 @dataclass(frozen=True)
-class Outcome:
+class FakeResult:
     result: Any
     """With fake tensors."""
     first: Tensor
@@ -61,7 +61,7 @@ class Shapes:
 
     def __init__(self, device_type: str) -> None:
         self.device_type = device_type
-        self._known: dict[tuple[Any, ...], Outcome | None] = {}
+        self._known: dict[tuple[Any, ...], FakeResult | None] = {}
 
     @functools.cached_property
     def _mode(self) -> Any:
@@ -72,7 +72,7 @@ class Shapes:
         with compat.without_dispatch_modes(), torch.inference_mode(False), self._mode:
             yield
 
-    def outcome(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Outcome | None:
+    def outcome(self, function: Callable[..., Any], args: Any, kwargs: Any) -> FakeResult | None:
         """Return None if no rule may take the call, as when its shape depends on values."""
         on = torch.is_autocast_enabled(self.device_type)
         autocast = on and torch.get_autocast_dtype(self.device_type)
@@ -88,7 +88,7 @@ class Shapes:
         return self._known[key]
 
 
-def _outcome(function: Callable[..., Any], args: Any, kwargs: Any) -> Outcome | None:
+def _outcome(function: Callable[..., Any], args: Any, kwargs: Any) -> FakeResult | None:
     first, *others = tensors_in((args, kwargs))
     versions = list(map(compat.version_of, (first, *others)))
     with _FlopCounter() as counter:
@@ -100,7 +100,7 @@ def _outcome(function: Callable[..., Any], args: Any, kwargs: Any) -> Outcome | 
         return None
     if (changed[0] and result is not first) or (is_view and not (args and args[0] is first)):
         return None
-    return Outcome(result, first, result is first, is_view, changed[0], counter.flops)
+    return FakeResult(result, first, result is first, is_view, changed[0], counter.flops)
 
 
 class _FlopCounter(compat.TorchDispatchMode):

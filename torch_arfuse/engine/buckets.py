@@ -13,7 +13,7 @@ from .. import compat
 from ..comm import Routes
 from ..comm.groups import Lease
 from ..compat import Buckets, DdpInternals, ReducerProgress
-from ..payloads import PAYLOADS, Dense, Model, Payload, PayloadKind, Turn
+from ..payloads import PAYLOADS, Dense, Payload, PayloadKind, Turn, Wrapped
 from ..planning import Group, Layout
 from ..weak import weakly
 from .launch_points import launch_points
@@ -54,7 +54,7 @@ class Engine:
         self.stock_layout: list[tuple[str, ...]] = []
         """The buckets of the latest step on DDP's own reducer."""
         parameters = dict(zip(internals.names, internals.parameters, strict=True))
-        self.model = Model(parameters, lease, routes, weakly(self._advance))
+        self.model = Wrapped(parameters, lease, routes, weakly(self._advance))
         self.kinds: dict[str, PayloadKind] = {n: kind(self.model) for n, kind in PAYLOADS.items()}
         self.listener: Listener | None = None
         self._index = {name: index for index, name in enumerate(internals.names)}

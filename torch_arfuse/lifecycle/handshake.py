@@ -21,7 +21,7 @@ from .obstacles import SWITCHED_OFF, comm_hook_obstacle
 
 
 @dataclass(frozen=True)
-class Agreement:
+class Handshake:
     """The same on every rank."""
 
     obstacle: str
@@ -42,7 +42,7 @@ def agree(
     internals: DdpInternals,
     config: object,
     gradients: Sequence[Gradient],
-) -> Agreement:
+) -> Handshake:
     """A rank that is switched off takes part too, because the others may not be."""
     plan = topology = profile = failure = None
     mine: dict[str, Any] = {}
@@ -60,7 +60,7 @@ def agree(
 
     everyone = peers.unanimous(mine, failure, ConfigError, PlanError, ProfileError, TopologyError)
     if {} in everyone:
-        return Agreement(SWITCHED_OFF + (f" on rank {everyone.index({})}" if any(everyone) else ""))
+        return Handshake(SWITCHED_OFF + (f" on rank {everyone.index({})}" if any(everyone) else ""))
     for rank, theirs in enumerate(everyone):
         for name, value in everyone[0]["settings"].items():
             if theirs["settings"][name] != value:
@@ -73,7 +73,7 @@ def agree(
     assert isinstance(config, Config), "or every rank has raised"
     if why := closed.get(config.forced_encoding, ""):
         raise ConfigError(f"Config: the encoding {config.forced_encoding!r} cannot be used: {why}")
-    return Agreement(
+    return Handshake(
         obstacle=max(theirs["obstacle"] for theirs in everyone),
         saved_plan=plan,
         topology=topology,

@@ -47,7 +47,7 @@ class Payload(ABC):
 
 
 @dataclass(frozen=True)
-class Model:
+class Wrapped:
     """What payloads may know of the model and its job."""
 
     parameters: Mapping[str, Tensor]
@@ -60,7 +60,7 @@ class Model:
 class PayloadKind(ABC):
     """One kind of payload for one model: it finds gradients that it could send, and sends them."""
 
-    def __init__(self, model: Model) -> None:
+    def __init__(self, model: Wrapped) -> None:
         self.model = model
 
     @staticmethod

@@ -9,7 +9,7 @@ from ..comm import Route
 from ..planning import BackwardGraph, Group
 from ..planning.stages import Offer, Stage
 from . import shares
-from .payload import Model, Payload, PayloadKind, Stages
+from .payload import Payload, PayloadKind, Stages, Wrapped
 
 
 def share_offer(gradient: str, paths: frozenset[str] | None = None) -> Offer:
@@ -20,7 +20,7 @@ def share_offer(gradient: str, paths: frozenset[str] | None = None) -> Offer:
 class Shares(PayloadKind):
     """Sends every group that is wholly of sharded parameters. No plan needs to name it."""
 
-    def __init__(self, model: Model, sharded: Mapping[int, Tensor], reduced: dict[int, Tensor]):
+    def __init__(self, model: Wrapped, sharded: Mapping[int, Tensor], reduced: dict[int, Tensor]):
         """Both are by the parameter's id. ``reduced`` gets this rank's share of each sum."""
         super().__init__(model)
         self._sharded, self._reduced = sharded, reduced
@@ -46,7 +46,7 @@ class _Share(Payload):
     """Leaves the bucket as it is."""
 
     def __init__(
-        self, parameters: Sequence[Tensor], route: Route, model: Model, reduced: dict[int, Tensor]
+        self, parameters: Sequence[Tensor], route: Route, model: Wrapped, reduced: dict[int, Tensor]
     ) -> None:
         self._keys, self._route, self._reduced = list(map(id, parameters)), route, reduced
         self._rank = model.lease.peers.rank

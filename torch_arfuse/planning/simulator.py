@@ -8,7 +8,7 @@ from .graph import BackwardGraph, Layout
 
 
 @dataclass(frozen=True)
-class Transfer:
+class SimulatedTransfer:
     """One group on the link. Times run from the start of backward."""
 
     path: str
@@ -21,7 +21,7 @@ class Transfer:
 
 @dataclass(frozen=True)
 class Timeline:
-    transfers: tuple[Transfer, ...]
+    transfers: tuple[SimulatedTransfer, ...]
     step_s: float
 
 
@@ -59,7 +59,7 @@ def simulate(
         start_s = max(now_s, link_free_s)
         link_free_s = start_s + float(own.transfer_s(first, sent_bytes))
         way = own.path(first, sent_bytes), own.encoding_of(first)
-        transfers.append(Transfer(*way, sent_bytes, now_s, start_s, link_free_s))
+        transfers.append(SimulatedTransfer(*way, sent_bytes, now_s, start_s, link_free_s))
     end_s = max(link_free_s, compute(coding_s + max(0.0, graph.backward_s - done_s)))
     used = {transfer.encoding for transfer in transfers} & cost.encodings.keys()
     end_s += max((cost.encodings[name].step_s for name in used), default=0.0)

@@ -18,7 +18,7 @@ from .divergence import checksums
 from .gradient_guard import PartlyReduced
 
 
-class Agreement:
+class RankCheck:
     def __init__(self, peers: Peers, names: Mapping[int, str]) -> None:
         """``names`` is by the parameter's id. A collective."""
         self._peers, self._names = peers, names

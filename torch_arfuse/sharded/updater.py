@@ -17,7 +17,7 @@ from ..log import logger
 from ..payloads import shares
 from ..planning import RAW, Plan
 from . import kinds
-from .agreement import Agreement
+from .agreement import RankCheck
 from .gradient_guard import PartlyReduced
 from .sharding import Sharding
 from .states import ParamGroup, State, blank_states, is_per_element, settings_of, share_size
@@ -39,7 +39,7 @@ class Updater:
         """Of the parameters that can be sharded. Like the other tables, it is keyed by id."""
         self.whole: set[int] = set()
         """The parameters that are no longer shared out."""
-        self.agreement = Agreement(self._peers, self.names)
+        self.agreement = RankCheck(self._peers, self.names)
         self.inner: Optimizer
         self._weights: dict[int, Weight] = {}
         self._gathered: list[Weight] = []

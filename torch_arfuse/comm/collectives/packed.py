@@ -19,9 +19,9 @@ import torch
 from torch import Tensor
 
 from ...encodings import Chunk, Code, DamagedMessageError, Outcome
-from ..groups.communicator import Communicator
+from ..groups.communicator import Communicator, Messages
 from ..pipeline import Hop, Hops, Slot
-from .plain import PLAIN, Collectives, Messages, Move, Pieces, foreign
+from .plain import PLAIN, Collectives, Move, Pieces, foreign
 
 _TERMS, _SUMS = range(2)
 _DAMAGED, _AGREED = map(Outcome._fields.index, ("damaged", "overflowed_here"))

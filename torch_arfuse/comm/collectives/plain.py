@@ -8,12 +8,11 @@ from typing import NamedTuple, TypeGuard
 import torch
 from torch import Tensor
 
-from ..groups.communicator import Communicator
+from ..groups.communicator import Communicator, Messages
 from ..pipeline import Hops, Slot, chunks_of
 
 Pieces = Tensor | Sequence[Tensor]
 """Flat values for each rank, or for the first few."""
-Messages = Sequence[tuple[int, Tensor]]
 
 
 class Move(NamedTuple):
@@ -65,7 +64,7 @@ class Collectives:
                 result.copy_(rows[group.index])
             return
         terms = {i: torch.empty_like(result) for i in _others(group) if group.index < len(rows)}
-        yield partial(group.exchange, foreign(group, rows), terms.items(), slot.tag)
+        yield partial(group.exchange, foreign(group, rows), list(terms.items()), slot.tag)
         if terms:
             _add_up([terms.get(i, rows[group.index]) for i in range(group.size)], result)
 

@@ -1,7 +1,7 @@
 """One group of ranks, and the messages that routes send on it."""
 
 import threading
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Sequence
 from datetime import timedelta
 from typing import Any
 
@@ -12,7 +12,7 @@ from torch import Tensor
 from ... import compat
 
 Wait = Callable[[], object]
-Messages = Iterable[tuple[int, Tensor]]
+Messages = Sequence[tuple[int, Tensor]]
 """Each with the index of the rank at the other end."""
 
 

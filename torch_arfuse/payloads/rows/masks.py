@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from ... import kernels
-from ..payload import Model
+from ..payload import Wrapped
 from .cost import Touched
 
 _Bits = NDArray[np.uint8]
@@ -23,7 +23,7 @@ def changed_bits(table: Tensor, base: Tensor | None) -> Tensor:
     return words.to(torch.uint8)
 
 
-def gather_bits(bits: Tensor, model: Model) -> Callable[[], _Bits]:
+def gather_bits(bits: Tensor, model: Wrapped) -> Callable[[], _Bits]:
     """Start an all-gather on the device. Calling the result makes the host wait for it."""
     peers = model.lease.peers
     by_rank = bits.new_empty(peers.size, *bits.shape)

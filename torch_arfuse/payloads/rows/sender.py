@@ -23,7 +23,7 @@ from torch import Tensor
 from ... import kernels
 from ...comm import Transfer
 from ...planning import Group
-from ..payload import LAST, Model, Payload, Stages, Turn
+from ..payload import LAST, Payload, Stages, Turn, Wrapped
 from .cost import DENSE_PART, DENSE_SHARE
 from .dense_part import DensePart
 from .masks import Masks, changed_bits, gather_bits
@@ -32,7 +32,7 @@ _LONGEST_REST_STEPS = 64
 
 
 class Rows(Payload):
-    def __init__(self, group: Group, model: Model, dense_part: DensePart | None) -> None:
+    def __init__(self, group: Group, model: Wrapped, dense_part: DensePart | None) -> None:
         """Only a tied table has a ``dense_part``."""
         self._model, self._peers = model, model.lease.peers
         self._weight = model.parameters[group.params[0]]

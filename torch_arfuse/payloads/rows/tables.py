@@ -9,7 +9,7 @@ from torch import Tensor
 from ... import compat
 from ...planning import BackwardGraph, Gradient, Group
 from ...planning.stages import Offer
-from ..payload import Model, Payload, PayloadKind
+from ..payload import Payload, PayloadKind, Wrapped
 from . import cost
 from .dense_part import DensePart, users_of
 from .masks import Masks, changed_bits, gather_bits
@@ -34,7 +34,7 @@ def _is_table(weight: Tensor) -> bool:
 
 
 class Tables(PayloadKind):
-    def __init__(self, model: Model) -> None:
+    def __init__(self, model: Wrapped) -> None:
         super().__init__(model)
         self._tied: dict[str, bool] = {}
         self._rehearsed: dict[str, Callable[[], None]] = {}
