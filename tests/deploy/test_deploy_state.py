@@ -22,8 +22,8 @@ from torch.utils.module_tracker import ModuleTracker
 import torch_arfuse as arfuse
 from deployed import CUTS, Around, compare, gathers, generator_states, gradients, image, pair_of
 from ranks import device, on_ranks
+from torch_arfuse.checksum import Checksum
 from torch_arfuse.compat import modules
-from torch_arfuse.deploy.checksum import Checksum
 
 SHAPE = 2, 3, 6, 4
 

@@ -19,7 +19,7 @@ import cuda_standin
 import torch_arfuse as arfuse
 from language import Language, rows_plan, tokens
 from ranks import device, on_gpus, on_ranks
-from torch_arfuse.sharded.divergence import checksums
+from torch_arfuse.checksum import checksums
 from trainers import PLACES, Trainers
 from twins import WIDTH, ConvNet, batch, loss_of, mlp
 

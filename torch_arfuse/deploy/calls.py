@@ -10,12 +10,12 @@ import torch
 from torch import Tensor, fx, nn
 
 from .. import compat
+from ..checksum import Checksum
 from ..comm.groups import Kind, Lease
 from ..comm.peers import Peers
 from ..weak import weakly
 from .agreement import Agreement, DeployError, generators, take_rank_0s, take_rank_0s_generators
 from .checkpoints import non_reentrant_checkpoints, stop_redirecting
-from .checksum import Checksum
 from .comm import Comm
 from .cuts import Cuts
 from .dispatch import Dispatcher

@@ -13,8 +13,8 @@ from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
 from .. import compat
+from ..checksum import Checksum
 from .agreement import Agreement, DeployError
-from .checksum import Checksum
 from .comm import Comm
 from .hooks import is_local, watch_gradient
 from .part import Part

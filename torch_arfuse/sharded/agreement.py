@@ -13,8 +13,8 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from .. import compat
+from ..checksum import checksums
 from ..comm.peers import Peers
-from .divergence import checksums
 from .gradient_guard import PartlyReduced
 
 
