@@ -37,9 +37,9 @@ class Fusion(LifeCycle):
             )
         if self.active:
             self._catch_up()
-            self._observer.ask_for_window(steps, skip)
+            self._watcher.ask_for_window(steps, skip)
             if self._state is State.SETTLED:
-                self._observer.open_window_if_due()
+                self._watcher.open_window_if_due()
 
     def report(self, quiet: bool = False) -> Report:
         """Where the step's time goes. Prints it unless ``quiet``. Local."""

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from ..compat import DdpInternals
 from ..engine import Engine
 from ..planning import Layout, Plan
-from ..trace import Step
+from .watcher import StepTimes
 
 _STATIC = (
     "DDP keeps its own buckets, because static_graph is on and some parameter gets no gradient in "
@@ -26,7 +26,7 @@ class Facts:
     keeps_ddps_cuts: bool = False
     """Whether groups are launched only where DDP would launch a bucket."""
 
-    def after(self, step: Step, engine: Engine, internals: DdpInternals) -> "Facts":
+    def after(self, step: StepTimes, engine: Engine, internals: DdpInternals) -> "Facts":
         """Add what the first step showed, and tell the engine. A collective."""
         peers, irregular = (
             engine.model.lease.peers,

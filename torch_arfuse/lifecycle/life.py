@@ -28,12 +28,12 @@ from ..trace import describe
 from ..weak import weakly
 from .admission import Facts, admit
 from .handshake import agree
-from .observer import Observer
 from .obstacles import comm_hook_obstacle
 from .preparation import as_configured, price_routes
 from .recording import Windows
 from .trial import Trial
 from .warmup import Steps, Warmup, first_step
+from .watcher import Watcher
 
 
 class State(enum.Enum):
@@ -133,7 +133,7 @@ class LifeCycle:
             self._same_backward,
             weakly(self.after_backward),
         )
-        self._observer = Observer(internals, peers, self.engine, self._windows)
+        self._watcher = Watcher(internals, self.engine, self._windows)
         if saved_plan:
             self._run(self._saved(saved_plan, agreed.has_run))
         else:
@@ -183,7 +183,7 @@ class LifeCycle:
         self._state = State.STOCK
         note = "running as stock DDP, because the fusion was closed before it settled"
         self.plan = self.plan or Plan((), {}, "ddp", notes=(note,))
-        del self.engine, self._routes, self._observer
+        del self.engine, self._routes, self._watcher
         self.lease.give_back()
         if not self.internals.has_lost_handle:
             self.internals.restore_stock_reducer()
@@ -246,8 +246,8 @@ class LifeCycle:
             self._awaiting_backward = self._accumulating = False
         if self._warmup and self._warmup.tracer and torch.is_grad_enabled():
             self._warmup.tracer.before_forward(args, kwargs)
-        if (recorder := self._observer.recorder) and torch.is_grad_enabled():
-            recorder.mark_forward_start((args, kwargs))
+        if self._watcher.is_on and torch.is_grad_enabled():
+            self._watcher.mark_forward_start((args, kwargs))
 
     def after_module(self, output: object) -> None:
         if self.extension:
@@ -284,16 +284,16 @@ class LifeCycle:
     def after_backward(self) -> None:
         self.engine.end_step()
         self._awaiting_backward = self._accumulating = False
-        self._observer.count_step()
+        self._watcher.count_step()
         if self._state is State.SETTLED:
-            was_recording = self._observer.recorder is not None
-            self._observer.after_settled_step()
-            if was_recording and not self._observer.recorder:
+            was_recording = self._watcher.is_on
+            self._watcher.after_settled_step()
+            if was_recording and not self._watcher.is_on:
                 self._tell_listeners()
-        elif recorder := self._observer.recorder:
+        elif self._watcher.is_on:
             with label("plan"):
-                self._resume(recorder.end_step())
-            recorder.begin_step()  # only now, so that our own work is in no step's time
+                self._resume(self._watcher.end_step())
+            self._watcher.begin_step()  # only now, so that our own work is in no step's time
         if self.extension:
             self.extension.after_backward()
 
@@ -303,8 +303,8 @@ class LifeCycle:
                 self._warmup.tracer.after_forward(output)
 
     def _look_at(self, output: object, will_reduce: bool) -> None:
-        if recorder := self._observer.recorder:
-            recorder.mark_forward_end()
+        if self._watcher.is_on:
+            self._watcher.mark_forward_end()
         if will_reduce:
             self.engine.after_forward(output)
 
@@ -313,7 +313,7 @@ class LifeCycle:
         if self._progress.poll():
             self._awaiting_backward = self._accumulating = False
             if self.active:
-                self._observer.after_unseen_step(self._state is State.SETTLED)
+                self._watcher.after_unseen_step(self._state is State.SETTLED)
 
     def _install(self) -> None:
         in_a_step = self._awaiting_backward or self._accumulating
@@ -363,7 +363,7 @@ class LifeCycle:
 
     def _warm_up(self, probed: CostModel | None) -> None:
         self._warmup = Warmup(
-            self.internals, self.engine, self._observer, self.config, self._gradients, self._facts
+            self.internals, self.engine, self._watcher, self.config, self._gradients, self._facts
         )
         self._run(self._warmup.run(probed, self._forced_encoding))
 
@@ -373,7 +373,8 @@ class LifeCycle:
             if not (has_run or internals.static_graph):  # else DDP's own reducer runs that step
                 self.plan, self._state = self._admitted(plan), State.CHECKING
                 self._use(self.plan, Mode.QUIET)
-            step = yield from first_step(self.peers, self._observer.start())
+            self._watcher.start()
+            step = yield from first_step(self.peers, self._watcher)
             self._facts = self._facts.after(step, self.engine, internals)
         return plan
 
@@ -410,7 +411,7 @@ class LifeCycle:
             )
             self._state = State.SETTLED
             self._conclude(plan, is_saved)
-            self._observer.open_window_if_due()
+            self._watcher.open_window_if_due()
             self._tell_listeners()
 
     def _conclude(self, plan: Plan, is_saved: bool) -> None:
@@ -426,7 +427,7 @@ class LifeCycle:
             self._unused_codes = warmup.codes.unused
             warmup.close()
         self._steps.close()
-        self._observer.stop()
+        self._watcher.stop()
         self._warmup = None
         self.engine.use(None, Mode.SETTLED)
 

@@ -8,8 +8,9 @@ from statistics import median
 from ..comm.peers import Peers
 from ..planning import BackwardGraph
 from ..planning.schedule import Schedule
-from ..trace import Clock, Mark, Step, with_unused
+from ..trace import Clock, Mark, with_unused
 from .estimate import Difference
+from .watcher import StepTimes
 
 _NOT_SEEN = -math.inf
 
@@ -37,7 +38,7 @@ class Timings:
 
 
 def pool_timings(
-    peers: Peers, names: Sequence[str], quiet: Sequence[Step], overlapped: Sequence[Step]
+    peers: Peers, names: Sequence[str], quiet: Sequence[StepTimes], overlapped: Sequence[StepTimes]
 ) -> Timings:
     """A collective waits for the slowest rank, so its times count."""
     clock = Clock(peers.device)
@@ -45,7 +46,7 @@ def pool_timings(
     works, forward_s = pool_works(peers, steps)
     timed = [(s, work) for s, work in zip(quiet, works, strict=False) if s.forward_end is not None]
 
-    def pool(marks: Callable[[Step], Mapping[str, Mark]]) -> dict[str, float]:
+    def pool(marks: Callable[[StepTimes], Mapping[str, Mark]]) -> dict[str, float]:
         def times_s(name: str) -> list[float]:
             return [
                 clock.between_s(s.forward_end, marks(s)[name]) / work
@@ -71,7 +72,7 @@ def pool_timings(
 
 
 def pool_works(
-    peers: Peers, steps: Sequence[Step], typical_s: float | None = None
+    peers: Peers, steps: Sequence[StepTimes], typical_s: float | None = None
 ) -> tuple[list[float], float]:
     """How much compute each step had, going by its forward; and the forward that counts as 1.
 
@@ -93,7 +94,7 @@ def pool_works(
     ], typical_s
 
 
-def pool_outside_s(peers: Peers, steps: Sequence[Step]) -> float:
+def pool_outside_s(peers: Peers, steps: Sequence[StepTimes]) -> float:
     clock = Clock(peers.device)
     return _median(_longest(peers, steps, lambda s: clock.between_s(s.start, s.forward_end)))
 
@@ -107,7 +108,7 @@ def pool_exposed_share(peers: Peers, steps: Sequence[Sequence[Schedule]]) -> flo
     return median([-share for share in negated if share != _NOT_SEEN] or [0.0])
 
 
-def pool_backward_s(peers: Peers, steps: Sequence[Step]) -> list[float]:
+def pool_backward_s(peers: Peers, steps: Sequence[StepTimes]) -> list[float]:
     """For each step, the time from the end of forward until the gradients are reduced.
 
     The shortest over the ranks is that of the last to arrive, which waited for nobody's data.
@@ -116,7 +117,9 @@ def pool_backward_s(peers: Peers, steps: Sequence[Step]) -> list[float]:
     return [-s for s in _longest(peers, steps, lambda s: -clock.between_s(s.forward_end, s.end))]
 
 
-def _longest(peers: Peers, steps: Sequence[Step], span_s: Callable[[Step], float]) -> list[float]:
+def _longest(
+    peers: Peers, steps: Sequence[StepTimes], span_s: Callable[[StepTimes], float]
+) -> list[float]:
     return peers.max([_NOT_SEEN if s.forward_end is None else span_s(s) for s in steps])
 
 

@@ -25,12 +25,13 @@ from ..planning.slowdown import fit_links, fit_slowdown
 from ..planning.stages import Offer
 from ..planning.unmeasured import assumed_cost
 from ..probing.codes import unpriced
-from ..trace import Recorder, Step, Tracer
+from ..trace import Tracer
+from ..weak import weakly
 from . import timings, trial
 from .admission import Facts
 from .codes import TRIED_FROM, Codes
 from .decider import Decider
-from .observer import Observer
+from .watcher import StepTimes, Watcher
 
 _MEASURED_PAIRS = 4
 _REPORTED_STEPS = 2
@@ -46,12 +47,12 @@ class Order:
 
 
 _T = TypeVar("_T")
-Steps = Generator[Order, Step, _T]
+Steps = Generator[Order, StepTimes, _T]
 
 
-def first_step(peers: Peers, recorder: Recorder) -> Steps[Step]:
+def first_step(peers: Peers, watcher: Watcher) -> Steps[StepTimes]:
     """Watch one whole step. It is quiet, because DDP's launch points are not known yet."""
-    recorder.watch_gradients(True)
+    watcher.watch_gradients(True)
     step = yield Order(mode=Mode.QUIET)
     if not peers.count(step.forward_end is not None):  # we came in the middle of it
         step = yield Order(mode=Mode.QUIET)
@@ -63,15 +64,15 @@ class Warmup:
         self,
         internals: DdpInternals,
         engine: Engine,
-        observer: Observer,
+        watcher: Watcher,
         config: Config,
         gradients: Sequence[Gradient],
         facts: Facts,
     ) -> None:
-        self._internals, self._engine, self._observer = internals, engine, observer
+        self._internals, self._engine, self._watcher = internals, engine, watcher
         self._config, self._gradients = config, gradients
         self._peers, self._routes = engine.model.lease.peers, engine.model.routes
-        self._recorder = observer.start()
+        watcher.start()
         device_type = self._peers.device.type
         self.tracer: Tracer | None = Tracer(internals.ddp.module, gradients, device_type)
         self.facts = facts
@@ -82,7 +83,7 @@ class Warmup:
     def run(self, probed: CostModel | None, encoding: str) -> Steps[Plan]:
         """Return the plan. Every group takes ``encoding`` that can, unless that is the raw one."""
         peers, names = self._peers, self._internals.names
-        first = yield from first_step(peers, self._recorder)
+        first = yield from first_step(peers, self._watcher)
         self.facts = facts = self.facts.after(first, self._engine, self._internals)
         self._decider = decider = Decider(peers, self._gradients, facts.ddp_layout)
         if facts.irregular_static_graph:
@@ -98,7 +99,7 @@ class Warmup:
         with self.codes.sampling(self._engine.model.parameters):
             yield Order(decider.ddp_groups)
         for kind in self._engine.kinds.values():
-            kind.rehearse(self._recorder.mark_stage_ready)
+            kind.rehearse(weakly(self._watcher.mark_stage_ready))
         measured, on_ddp, exposed = yield from self._measure()
         graph = measured.calibrate(graph, names)
         if not math.isfinite(graph.backward_s):
@@ -112,7 +113,7 @@ class Warmup:
         cost = fit_slowdown(problem.ddp_graph, cost, facts.ddp_layout, delay.mean_s, delay.error_s)
         plan = self._solve(replace(problem, cost=cost, works=measured.works))
         if self.problem is None:  # planning has failed
-            self._observer.publish(on_ddp)
+            self._watcher.publish(on_ddp)
             return plan
         problem = self.problem
         because = f"it is predicted to be no faster, with {exposed:.0%} of the step exposed"
@@ -125,7 +126,7 @@ class Warmup:
         if plans:
             return (yield from self._try(problem, plans, measured.forward_s, on_ddp))
         if plan.planner == "ddp":
-            self._observer.publish(on_ddp)
+            self._watcher.publish(on_ddp)
         return plan
 
     def close(self) -> None:
@@ -170,13 +171,13 @@ class Warmup:
     def _measure(self) -> Steps[tuple[timings.Timings, list[Schedule], float]]:
         """Quiet steps give the ready times. The others are returned, with their exposed share."""
         quiet, overlapped = [], []
-        self._observer.watch_transfers()
+        self._watcher.watch_transfers()
         for _ in range(_MEASURED_PAIRS):
             quiet.append((yield Order(mode=Mode.QUIET)))
             overlapped.append((yield Order()))
-        self._recorder.watch_gradients(False)
-        on_ddp = [self._observer.schedules([step]) for step in overlapped]
-        self._observer.watch_transfers(False)
+        self._watcher.watch_gradients(False)
+        on_ddp = [self._watcher.schedules([step]) for step in overlapped]
+        self._watcher.watch_transfers(False)
         pooled = timings.pool_timings(self._peers, self._internals.names, quiet, overlapped)
         return pooled, list(chain(*on_ddp)), timings.pool_exposed_share(self._peers, on_ddp)
 
@@ -192,9 +193,9 @@ class Warmup:
     ) -> Steps[Plan]:
         """Return the plan that beats stock DDP by most, or DDP's. They share DDP's turns."""
         sides = [plans[0], problem.ddp, *plans[1:]]
-        paired: list[list[Step]] = [[] for _ in plans]
+        paired: list[list[StepTimes]] = [[] for _ in plans]
         for _ in range(max(1, trial.MOST_STEPS // (len(sides) * trial.TURN_STEPS))):
-            turns: list[list[Step]] = [[] for _ in sides]
+            turns: list[list[StepTimes]] = [[] for _ in sides]
             for side, turn in zip(sides, turns, strict=True):
                 for _ in range(trial.TURN_STEPS):
                     turn.append((yield Order(side.groups, Mode.TRIED)))
@@ -217,18 +218,23 @@ class Warmup:
         self.problem = problem = replace(problem, graph=replace(problem.graph, outside_s=outside_s))
         if result.plan_wins:
             yield Order(plan.groups)
-            self._observer.watch_transfers()
+            self._watcher.watch_transfers()
             reported = []
             for _ in range(_REPORTED_STEPS):
                 reported.append((yield Order()))
-            self._observer.publish(self._observer.schedules(reported), on_ddp)
+            self._watcher.publish(self._watcher.schedules(reported), on_ddp)
         else:
-            self._observer.publish(list(on_ddp))
+            self._watcher.publish(list(on_ddp))
         winner = plan if result.plan_wins else problem.ddp
         return self._decider.decide(lambda: problem.described(winner, str(result)))
 
     def _judge(
-        self, problem: Problem, plan: Plan, steps: Sequence[Step], forward_s: float, rest_s: float
+        self,
+        problem: Problem,
+        plan: Plan,
+        steps: Sequence[StepTimes],
+        forward_s: float,
+        rest_s: float,
     ) -> trial.Trial:
         """Judge the trial so far. The simulator takes out what a step owes to its inputs' size."""
         times_s = timings.pool_backward_s(self._peers, steps)
