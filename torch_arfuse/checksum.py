@@ -39,7 +39,9 @@ class Checksum:
             self.add(tensor)
 
     def add(self, tensor: Tensor) -> None:
-        for values in _dense_parts(tensor.detach()):
+        for part in _dense_parts(tensor.detach()):
+            values = part.resolve_conj().resolve_neg()
+            values = torch.view_as_real(values) if values.is_complex() else values
             self._digests.setdefault(values.device, []).append(torch.cat(_digest(values)).long())
 
     def __str__(self) -> str:
@@ -61,8 +63,7 @@ def _dense_parts(tensor: Tensor) -> list[Tensor]:
     if tensor.layout != torch.strided:
         sparse = tensor.to_sparse().coalesce()
         return [sparse.indices(), sparse.values()]
-    plain = tensor.resolve_conj().resolve_neg()
-    return [torch.view_as_real(plain) if plain.is_complex() else plain]
+    return [tensor]
 
 
 def _digest(tensor: Tensor) -> list[Tensor]:
