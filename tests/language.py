@@ -12,6 +12,7 @@ import torch_arfuse as arfuse
 from ranks import assert_same_on_every_rank, device
 from torch_arfuse import compat
 from torch_arfuse.lifecycle.codes import Codes
+from torch_arfuse.lifecycle.trial import Trial
 from torch_arfuse.planning import CostModel, Link, Parameter
 from torch_arfuse.trace import describe
 from twins import WIDTH, Twins, mlp
@@ -66,12 +67,19 @@ def twins_by_rows(module, tied, wire_dtype=None, dense_part_before=1, early=Fals
 @contextlib.contextmanager
 def slow_link(latency_s=1e-5):
     """Packing is not offered on it, so that it hides no other choice of the planner's."""
-    cost = CostModel({"flat": Link.assumed(latency_s, 1e6)})
+
+    def probe(peers, paths, *_):
+        return CostModel(dict.fromkeys(paths, Link.assumed(latency_s, 1e6)))
+
     with (
-        mock.patch("torch_arfuse.lifecycle.preparation.probe", return_value=cost),
+        mock.patch("torch_arfuse.lifecycle.preparation.probe", probe),
         mock.patch.object(Codes, "weigh", lambda codes: codes.names.clear()),
     ):
         yield
+
+
+def plans_win():
+    return mock.patch.object(Trial, "of", return_value=Trial(8, 1.0, 0.0, 2.0))
 
 
 @contextlib.contextmanager

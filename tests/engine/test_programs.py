@@ -9,17 +9,17 @@ import contextlib
 import copy
 import random
 
-import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 import torch_arfuse as arfuse
+from language import plans_win, slow_link
 from ranks import device, from_every_rank, on_ranks, second_group
 from twins import WIDTH, MeanInBackward, Twins, batch, buckets_of, loss_of
 
-STEPS, BLOCKS, ROWS = 18, 6, 400
+STEPS, BLOCKS, ROWS = 24, 6, 400
 DTYPES = torch.float32, torch.float32, torch.float64, torch.bfloat16
 
 
@@ -60,9 +60,10 @@ class Wrapper:
             "bucket_cap_mb": draws.choice([None, 1e-3, 3e-3]),
         }
         config = arfuse.Config(
-            planner=arfuse.BySize(draws.choice([1e-5, 2e-3])),
+            planner=draws.choice([arfuse.BySize(1e-5), arfuse.BySize(2e-3), "optimal"]),
             packing=draws.random() < 0.5,
-            route=draws.choice(["flat", "rows"]),
+            route=draws.choice(["flat", "rows", "two-level", "trees"]),
+            topology=[[0], list(range(1, dist.get_world_size()))],
         )
         module = Program(draws).to(device())
         self.silent = DistributedDataParallel(copy.deepcopy(module), **options)
@@ -115,14 +116,14 @@ def stock_can_run(launches):
     return all(theirs == launches for theirs in from_every_rank(launches))
 
 
-@pytest.mark.parametrize("first_seed", [0, 8, 16])
-@on_ranks(2, gpu=True)
-def test_random_programs(first_seed):
+@on_ranks(2, 3, gpu=True)
+def test_random_programs():
     groups = [dist.group.WORLD, second_group(), second_group()]
-    differing_steps = 0
+    first_seed, differing_steps = 8 * (dist.get_world_size() - 2), 0
     for seed in range(first_seed, first_seed + 8):
         try:
-            differing_steps += run_program(seed, groups)
+            with slow_link(latency_s=1e-2), plans_win():
+                differing_steps += run_program(seed, groups)
         except Exception as error:
             raise AssertionError(f"program {seed}") from error
     assert differing_steps > 20
@@ -153,7 +154,7 @@ def run_program(seed, groups):
         fused = wrapper.twins.fused
         assert fused.fusion.active and fused.fusion.settled
         if not (wrapper.kind == "static" and wrapper.never):
-            assert fused.fusion.plan.planner == "size"
+            assert fused.fusion.plan.measured, fused.fusion.plan.summary()
             assert buckets_of(fused) == fused.fusion.plan.layout
         fused.fusion.close()
     return differing_steps

@@ -12,10 +12,9 @@ import torch.distributed as dist
 from torch import nn
 
 import torch_arfuse as arfuse
-from language import Language, rows_plan, slow_link, tokens
+from language import Language, plans_win, rows_plan, slow_link, tokens
 from ranks import device, on_gpus, on_ranks, second_group
 from torch_arfuse.engine.launch_points import launch_points
-from torch_arfuse.lifecycle.trial import Trial
 from torch_arfuse.planning import Parameter
 from twins import (
     SMALL_GROUPS,
@@ -29,10 +28,6 @@ from twins import (
     loss_of,
     mlp,
 )
-
-
-def plans_win():
-    return mock.patch.object(Trial, "of", return_value=Trial(8, 1.0, 0.0, 2.0))
 
 
 @pytest.mark.parametrize("case", ["dtypes", "turned on late", "turned on late, unused"])
