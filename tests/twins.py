@@ -94,6 +94,15 @@ class MeanInBackward(torch.autograd.Function):
         return grad / dist.get_world_size(), None
 
 
+@contextlib.contextmanager
+def default_dtype(dtype):
+    torch.set_default_dtype(dtype)
+    try:
+        yield
+    finally:
+        torch.set_default_dtype(torch.float32)
+
+
 def stall():
     """Hold up the current CUDA stream, or this thread, for up to a few milliseconds."""
     if device().type == "cuda":

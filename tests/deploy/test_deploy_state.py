@@ -24,6 +24,7 @@ from deployed import CUTS, Around, compare, gathers, generator_states, gradients
 from ranks import device, on_ranks
 from torch_arfuse.checksum import Checksum
 from torch_arfuse.compat import modules
+from twins import default_dtype
 
 SHAPE = 2, 3, 6, 4
 
@@ -379,15 +380,6 @@ def test_hooks_see_whole_gradients(cut):
 
 
 # The modes of the process
-
-
-@contextlib.contextmanager
-def default_dtype(dtype):
-    torch.set_default_dtype(dtype)
-    try:
-        yield
-    finally:
-        torch.set_default_dtype(torch.float32)
 
 
 def varied(x):

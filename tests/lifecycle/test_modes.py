@@ -1,6 +1,5 @@
 """The modes of the process do not reach our code."""
 
-import contextlib
 from unittest import mock
 
 import pytest
@@ -10,21 +9,12 @@ import torch_arfuse as arfuse
 from language import Language, tokens
 from ranks import device, on_ranks
 from torch_arfuse.compat import rehearsal
-from twins import SMALL_GROUPS, TINY_BUCKETS, Twins, loss_of
+from twins import SMALL_GROUPS, TINY_BUCKETS, Twins, default_dtype, loss_of
 
 PLANS = {
     "forced": arfuse.Config(planner=SMALL_GROUPS.planner, route="rows", packing=True),
     "default": arfuse.Config(),
 }
-
-
-@contextlib.contextmanager
-def default_dtype(dtype):
-    torch.set_default_dtype(dtype)
-    try:
-        yield
-    finally:
-        torch.set_default_dtype(torch.float32)
 
 
 MODES = {

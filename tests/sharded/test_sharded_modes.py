@@ -14,17 +14,7 @@ from ranks import device, on_ranks
 from torch_arfuse.compat import optim as compat_optim
 from torch_arfuse.compat import weight_guard
 from trainers import Trainers
-from twins import batch, loss_of, mlp
-
-
-@contextlib.contextmanager
-def default_dtype(dtype):
-    torch.set_default_dtype(dtype)
-    try:
-        yield
-    finally:
-        torch.set_default_dtype(torch.float32)
-
+from twins import batch, default_dtype, loss_of, mlp
 
 MODES = {
     "bf16": lambda: default_dtype(torch.bfloat16),
