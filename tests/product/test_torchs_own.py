@@ -95,9 +95,7 @@ def run(pool, name, fused):
     ("name", "backend"),
     [
         ("test_DistributedDataParallelCPU", "gloo"),
-        pytest.param(
-            "test_DistributedDataParallel_non_default_stream", "nccl", marks=pytest.mark.gpu
-        ),
+        pytest.param("test_ddp_hook_parity_allreduce", "nccl", marks=pytest.mark.gpu),
     ],
 )
 def test_they_can_run_here(name, backend, own_pools):
