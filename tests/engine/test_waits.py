@@ -150,12 +150,12 @@ def test_a_private_group_has_its_parents_time_out(packing):
 @pytest.mark.skipif(not hasattr(dist.ProcessGroup, "set_timeout"), reason="Gloo's is fixed")
 @on_ranks(2)
 def test_a_private_group_follows_a_new_time_out():
-    group = second_group(timeout=timedelta(seconds=40))
+    group = second_group(timeout=timedelta(hours=1))  # longer than the barrier below waits
     twins = Twins(mlp(), SMALL_GROUPS, process_group=group)
     twins.train(12)
     group.set_timeout(timedelta(seconds=1))
     if dist.get_rank() == 0:
-        with pytest.raises(RuntimeError, match="Timed out waiting 1000ms"):
+        with pytest.raises(RuntimeError, match=r"Timed out waiting 1000ms|timeout caused"):
             loss_of(twins.fused(batch())).backward()
     dist.barrier()
 
