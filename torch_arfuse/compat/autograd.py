@@ -1,8 +1,9 @@
 """The autograd engine and its nodes."""
 
+import contextlib
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -14,7 +15,7 @@ def in_backward() -> bool:
     return backward_id() != -1
 
 
-def at_end_of_backward(callback: Callable[[], None]) -> None:
+def at_end_of_backward(callback: Callable[[], Any]) -> None:
     """Queue a callback. They run in order, so one from a comm hook precedes DDP's own."""
     torch.autograd.Variable._execution_engine.queue_callback(callback)
 
@@ -40,13 +41,21 @@ def is_captured(node: Node) -> bool:
     return False
 
 
+@contextlib.contextmanager
+def trainable(parameters: Iterable[Tensor]) -> Iterator[None]:
+    """Unfreeze for a while those that the user has frozen since DDP was built."""
+    frozen = [p.requires_grad_(True) for p in parameters if not p.requires_grad]
+    try:
+        yield
+    finally:
+        for parameter in frozen:
+            parameter.requires_grad_(False)
+
+
 def accumulator(parameter: Tensor) -> Node:
     """Return the node that writes ``parameter.grad``, even if the parameter is frozen for now."""
-    trainable = parameter.requires_grad
-    try:
-        return torch.autograd.graph.get_gradient_edge(parameter.requires_grad_(True)).node
-    finally:
-        parameter.requires_grad_(trainable)
+    with trainable([parameter]):
+        return torch.autograd.graph.get_gradient_edge(parameter).node
 
 
 def is_lookup(node: Node) -> bool:

@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.futures import Future
 from torch.nn.parallel import DistributedDataParallel
 
-from .autograd import accumulator, will_run
+from .autograd import accumulator, trainable, will_run
 from .handle import ReducerFollower, ReducerHandle
 from .hook_order import HookOrder
 from .reducer import Buckets, exact_reducer
@@ -288,10 +288,6 @@ class DdpInternals:
     @contextlib.contextmanager
     def _replacing_reducer(self) -> Iterator[None]:
         """The accumulators carry users' hooks and the CUDA stream. ``HookOrder`` keeps them."""
-        # A reducer needs every parameter's accumulator, also of one that is frozen for now.
-        frozen = [parameter for parameter in self.parameters if not parameter.requires_grad]
-        for parameter in frozen:
-            parameter.requires_grad_(True)
         ddp, handle = self.ddp, self.handle
         # A rank that has joined sends the map as the last step left it. It starts uninitialised.
         used = handle.present._get_local_used_map() if self.finds_unused and self.has_run else 0
@@ -306,14 +302,13 @@ class DdpInternals:
         handle.present = ddp.logger = None  # first, so that its buckets can be freed
         self._share_reducer()
         try:
-            with torch.no_grad():
+            # A reducer needs every parameter's accumulator, also of one that is frozen for now.
+            with torch.no_grad(), trainable(self.parameters):
                 yield
             if self.finds_unused:
                 handle.present._get_local_used_map()[:] = used
         finally:
             self._share_reducer()
-            for parameter in frozen:
-                parameter.requires_grad_(False)
 
     def _logged(self) -> dict[str, Any]:
         return self.with_earlier_logs(self.ddp._get_ddp_logging_data())

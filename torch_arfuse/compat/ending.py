@@ -41,4 +41,9 @@ def after_reducers_wait(number: int, callback: Callable[[], None]) -> None:
     """Run ``callback`` at the end of backward, once every reducer has written its gradients."""
     due = _after.setdefault(backward_id(), _Due())
     due[number] = callback
-    at_end_of_backward(partial(_queue_again, due.run))
+    after_queued_callbacks(due.run)
+
+
+def after_queued_callbacks(callback: Callable[[], object]) -> None:
+    """Run ``callback`` after all that this backward's nodes queue, DDP's own included."""
+    at_end_of_backward(partial(_queue_again, callback))

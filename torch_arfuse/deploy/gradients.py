@@ -5,9 +5,8 @@ such rule. So DDP runs every forward under ``no_sync``, and is told at the start
 which gradients are to come.
 """
 
-import contextlib
 import weakref
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from itertools import compress
 from typing import Any
@@ -18,6 +17,8 @@ from torch import Tensor, nn
 
 from .. import compat
 from ..comm.peers import Peers
+from ..compat.autograd import trainable
+from ..compat.ending import after_queued_callbacks
 from ..compat.modules import has_reading_hooks
 from ..config import Config
 from ..ddp import FusedDDP
@@ -74,7 +75,7 @@ class Gradients:
                 "a backward has raised, and with bucket_views that leaves the gradients partly "
                 "averaged. Call zero_grad() with set_to_none=True, and then call the model again"
             )
-        with torch.inference_mode(False), _trainable(weights):
+        with torch.inference_mode(False), trainable(weights):
             self._stop()
             self.average_existing()
             self._start()
@@ -120,12 +121,12 @@ class Gradients:
         ]
         if not coming:
             return
-        with torch.enable_grad(), _trainable(coming):
+        with torch.enable_grad(), trainable(coming):
             outputs = [parameter.view_as(parameter) for parameter in coming]
         self._owes_sync = False
         end = partial(self._unfinished.pop, compat.backward_id())
         self._unfinished[compat.backward_id()] = weakref.ref(end)
-        compat.at_end_of_backward(partial(_after_ddps_callback, end))
+        after_queued_callbacks(end)
         self.fusion.expect_backward(outputs)
 
     def close(self) -> None:
@@ -152,19 +153,3 @@ class Gradients:
 
     def _mark_written(self, name: str, grads: object) -> None:
         self._written_in[name] = compat.backward_id()
-
-
-@compat.not_compiled
-def _after_ddps_callback(callback: Callable[[], Any]) -> None:
-    compat.at_end_of_backward(callback)
-
-
-@contextlib.contextmanager
-def _trainable(parameters: Iterable[Tensor]) -> Iterator[None]:
-    """Unfreeze for a while those that the user has frozen since DDP was made."""
-    frozen = [p.requires_grad_(True) for p in parameters if not p.requires_grad]
-    try:
-        yield
-    finally:
-        for parameter in frozen:
-            parameter.requires_grad_(False)
